@@ -200,7 +200,7 @@ def test_local_shards_equal_dtensors_own_on_real_ranks(ranks):
         ]
         # Torch itself cuts unevenly only where a dim's axes are in the mesh's order.
         mesh, spec = sides[1]
-        in_order = all(list(axes) == sorted(axes, key=mesh.axis_names.index) for axes in spec.axes)
+        in_order = all(list(axes) == sorted(axes, key=mesh.axis_names.index) for axes in spec._axes)
         shape = [4 * n - (in_order and data.draw(st.integers(0, 3))) for n in sizes]
         cases.append((torch.arange(np.prod(shape)).view(shape).float(), *sides, bucket))
 

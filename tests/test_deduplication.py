@@ -31,7 +31,7 @@ def lora(step, frozen=1 << 14, trained=1 << 8):
 def run_of(path, states, **options):
     with ss.Checkpointer(path, deduplicate=True, **options) as checkpointer:
         saved = [checkpointer.save(step, state).result() for step, state in states.items()]
-    return checkpointer, [it.written_bytes for it in saved]
+    return checkpointer, [it.bytes_written for it in saved]
 
 
 def on_disk(path):
@@ -90,7 +90,7 @@ def test_a_self_contained_step_can_be_moved(tmp_path):
         ss.load(tmp_path / "too early")
     for _ in range(2):
         checkpointer.make_self_contained(1)
-    assert checkpointer.save(2, lora(2)).result().written_bytes < 2000
+    assert checkpointer.save(2, lora(2)).result().bytes_written < 2000
     assert_whole(checkpointer, {step: lora(step) for step in range(3)})
     os.rename(checkpointer.path(1), tmp_path / "moved")
     shutil.rmtree(tmp_path / "run")
@@ -147,7 +147,7 @@ def test_restarts_on_other_numbers_of_ranks(tmp_path):
         state = lora(step, frozen=1 << 19) | {"shards": files.part(0, rank, size)}
         state["own"] = ss.PerRank(torch.full((5,), rank))
         with ss.Checkpointer(tmp_path, keep_last=1, deduplicate=True, group=group) as checkpointer:
-            return checkpointer.save(step, state).result().written_bytes
+            return checkpointer.save(step, state).result().bytes_written
 
     for step, size in enumerate([3, 3, 2, 1, 4]):
         [written] = set(threads(size, lambda group, step=step: run(group, step)))

@@ -85,7 +85,7 @@ def test_uneven_chunks_from_four_ranks_load_on_one_and_three(ranks, tmp_path):
     expected = {name: WHOLE.clone() for name in ("both", "nested", "replicas")}
     expected["few"] = WHOLE[:1].clone()
     manifest = ss.inspect(tmp_path)
-    assert (manifest.world_size, str(manifest.leaves["both"].layout)) == (4, "2x2 grid")
+    assert (manifest.world_size, manifest.leaves["both"].layout) == (4, "2x2 grid")
     assert_equal(ss.load(tmp_path), expected)
     for cooperative in (False, True):
         assert_equal(ranks(3, _load_columns, tmp_path, expected, cooperative)[2], expected)

@@ -58,7 +58,7 @@ def load_every_form(path):
 def test_every_form_of_piece_goes_from_four_ranks_to_three(ranks, tmp_path):
     ranks(4, save_every_form, tmp_path)
     assert_equal(ss.load(tmp_path), WHOLE)
-    assert str(ss.inspect(tmp_path).leaves["qkv"].layout) == "1x12 grid"
+    assert ss.inspect(tmp_path).leaves["qkv"].layout == "1x12 grid"
     ranks(3, load_every_form, tmp_path)
 
 

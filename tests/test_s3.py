@@ -128,6 +128,11 @@ def test_save_on_4_ranks_and_load_on_3(ranks, server, proxy, url):
         assert fetched / manifest.nbytes == pytest.approx(times, rel=0.03)
 
 
+def test_zero_reads_weights_from_a_bucket(server, url):
+    ss.save(url, {"model": (model := torch.nn.Linear(2, 3))}, storage_options=server.options)
+    assert_equal(ss.zero.weights(url, storage_options=server.options), model.state_dict())
+
+
 def test_20000_small_leaves_take_few_requests(proxy, url):
     state = {f"leaf{n}": row for n, row in enumerate(torch.rand(20_000, 128))}
     ss.save(url, state, storage_options=proxy.options)

@@ -161,10 +161,10 @@ def test_each_save_is_logged(tmp_path, caplog):
         ss.save(tmp_path, {"w": torch.ones(10)})
         saved = ss.save_async(tmp_path, {"w": torch.ones(10)}).result()
     [blob] = files.blobs(tmp_path)
-    assert (saved.nbytes, saved.written_bytes) == (40, blob.stat().st_size)
+    assert (saved.nbytes, saved.bytes_written) == (40, blob.stat().st_size)
     assert len(caplog.messages) == 2
     for message in caplog.messages:
-        assert f"40 bytes of tensors, {saved.written_bytes} bytes written, stall" in message
+        assert f"40 bytes of tensors, {saved.bytes_written} bytes written, stall" in message
     assert sys.getswitchinterval() == interval
 
 

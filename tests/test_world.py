@@ -110,7 +110,7 @@ def test_the_strategy_reaches_every_kind_of_layout(wanted):
 
 def test_the_strategy_reaches_axes_in_any_order():
     reordered = specs(ss.Mesh({"x": 2, "y": 2}), 1)
-    assert find(reordered, lambda spec: spec == ss.P(("y", "x"))).axes == (("y", "x"),)
+    assert find(reordered, lambda spec: spec == ss.P(("y", "x")))[0] == ("y", "x")
     assert find(meshes(8), lambda mesh: mesh.ranks.shape == (2, 2, 2)).size == 8
 
 

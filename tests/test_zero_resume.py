@@ -366,8 +366,8 @@ def _mid_accumulation(path, calls, load, **options):
     for each in state, unbroken:
         train(each, range(1, 1 + calls), update=False)
     ss.save(path, state, replicas="error")
-    exported = zero.weights(state, torch.bfloat16)
-    assert_equal(exported, zero.weights(path, torch.bfloat16))
+    exported = zero.weights(state, dtype=torch.bfloat16)
+    assert_equal(exported, zero.weights(path, dtype=torch.bfloat16))
     assert_equal(exported["gain"], whole(state)["model/gain"].bfloat16())
     assert_equal(go_on(state), expected := go_on(unbroken))
     return expected
@@ -409,7 +409,7 @@ def test_whole_weights(stage, ranks, tmp_path):
     found = ranks(3, _exports, tmp_path, stage)[0]
     assert_equal(zero.weights(tmp_path), found)
     Net().load_state_dict(found)
-    half = zero.weights(tmp_path, torch.float16)
+    half = zero.weights(tmp_path, dtype=torch.float16)
     assert_equal(dict(half), {name: tensor.half() for name, tensor in found.items()})
     assert half["head.weight"] is half["embed.weight"]
 

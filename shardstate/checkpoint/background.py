@@ -15,7 +15,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from shardstate.checkpoint.agree import Plans
 from shardstate.checkpoint.snapshot import Staging
@@ -27,13 +27,14 @@ _THREAD_NAME = "shardstate-save"
 _SWITCH_SECONDS = 1e-4
 
 
-class Saved(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Saved:
     """A save that has committed. Bytes are those of all ranks, and times are this rank's."""
 
     path: str
     nbytes: int
     """The size of the tensors."""
-    written_bytes: int
+    bytes_written: int
     """The size of the blobs that this save wrote."""
     stall_seconds: float
     """How long the call held up its caller, the wait for an earlier save included."""

@@ -70,8 +70,8 @@ class Checkpointer:
     def __init__(
         self,
         directory: PathLike,
-        keep_last: int | None = None,
         *,
+        keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
         best: Literal["min", "max"] = "min",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import time
 import warnings
@@ -190,6 +191,6 @@ def _logged(saved: Saved, rank: int) -> Saved:
     logger.log(
         logging.DEBUG if rank else logging.INFO,
         "Saved %s: %d bytes of tensors, %d bytes written, stall %.3f s, duration %.3f s",
-        *saved,
+        *dataclasses.astuple(saved),
     )
     return saved

@@ -92,8 +92,8 @@ def store(
         return pack([manifest.nbytes, sum(map(blobs.file_bytes, range(len(blobs.rank))))])
 
     # From here only rank 0 can know whether the blobs are needed, so only it may delete them.
-    nbytes, written_bytes = unpack(team.decide(pack(receipts), publish))
-    return nbytes, written_bytes
+    nbytes, bytes_written = unpack(team.decide(pack(receipts), publish))
+    return nbytes, bytes_written
 
 
 def _discard_save(folder: Folder, save_id: str) -> None:

@@ -113,7 +113,7 @@ class _Branch:
         note = f"per rank ({leaf.per_rank})" if leaf.per_rank else ""
         if leaf.shape is None:
             return _Branch(brief(_text(leaf._code, manifest)), note=note)
-        what, layout = _form_texts(leaf.dtype_name, leaf.shape, leaf.layout)
+        what, layout = _form_texts(leaf.dtype_name, leaf.shape, leaf._layout)
         if leaf.tied_to:
             return _Branch(what, note=f"tied to {leaf.tied_to}", tensors=1)
         return _Branch(what, leaf.nbytes, note, "" if note else layout, tensors=1)
@@ -230,7 +230,7 @@ def _leaf_data(path: KeyPath, leaf: Leaf, manifest: Manifest) -> dict[str, Any]:
         "shape": leaf.shape,
         "dtype": leaf.dtype_name,
         "nbytes": leaf.nbytes,
-        "layout": str(leaf.layout),
+        "layout": leaf.layout,
         "tied_to": leaf.tied_to and str(leaf.tied_to),
     }
 

@@ -138,14 +138,10 @@ class P:
         while split and not split[-1]:
             split.pop()
         self._axes = tuple(split)
-        used = [axis for axes in self.axes for axis in axes]
+        """The axes of each dim, up to the last dim that is split."""
+        used = [axis for axes in self._axes for axis in axes]
         if len(set(used)) < len(used):
             raise InvalidError(f"{self} uses an axis twice. Each axis can split only one dim.")
-
-    @property
-    def axes(self) -> tuple[tuple[str, ...], ...]:
-        """The axes of each dim, up to the last dim that is split."""
-        return self._axes
 
     def __iter__(self) -> Iterator[Dim]:
         return iter(self._dims)
@@ -157,7 +153,7 @@ class P:
         return self._dims[dim]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, P) and self.axes == other.axes
+        return isinstance(other, P) and self._axes == other._axes
 
     def __hash__(self) -> int:
         return hash(self._axes)

@@ -85,6 +85,7 @@ class Piece:
         local: torch.Tensor,
         shape: Sequence[int],
         boxes: Iterable[tuple[Sequence[int], Sequence[int]]],
+        *,
         dim: int = 0,
     ) -> Piece:
         """``local`` is several boxes, each an ``(offset, size)``, joined along ``dim``.

@@ -48,7 +48,7 @@ class Sharding:
                 f"{len(shape)}. Give this leaf a shorter spec."
             )
         splits = []
-        for dim, axes in enumerate(spec.axes):
+        for dim, axes in enumerate(spec._axes):
             for axis in axes:
                 if axis not in mesh.axis_names:
                     raise InvalidError(

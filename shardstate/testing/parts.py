@@ -36,7 +36,7 @@ class Joined:
     def piece(self, local: torch.Tensor, shape: Shape) -> Piece:
         if len(self.boxes) == 1:
             return Piece(local, shape, self.boxes[0].start)
-        return Piece.from_boxes(local, shape, [(b.start, b.size) for b in self.boxes], self.dim)
+        return Piece.from_boxes(local, shape, [(b.start, b.size) for b in self.boxes], dim=self.dim)
 
 
 @dataclass(frozen=True)

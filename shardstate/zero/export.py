@@ -14,15 +14,17 @@ from shardstate.live import scan
 from shardstate.live.held import Ties, hold
 from shardstate.live.move.gather import gather
 from shardstate.live.team import LOCAL
+from shardstate.storage import PathLike, StorageOptions
 from shardstate.tree.paths import Keys
 from shardstate.zero.state import State, static_of
 
 
 def weights(
-    source: Mapping[str, Any] | str | os.PathLike[str],
-    dtype: torch.dtype | None = None,
+    source: Mapping[str, Any] | PathLike,
     *,
+    dtype: torch.dtype | None = None,
     to: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """Return the model's whole state dict, as new CPU tensors.
 
@@ -31,21 +33,24 @@ def weights(
             which any one process can read by itself; no optimizer state is read.
         dtype: For floating-point tensors. By default they stay as the master weights are.
         to: For a state, the one global rank that gets the weights. The others get None.
+        storage_options: For a URL such as ``s3://bucket/x``: arguments for its fsspec file system.
 
     >>> from shardstate import zero
     >>> state = zero.init(torch.nn.Linear(2, 1), lambda model: torch.optim.SGD(model.parameters()))
-    >>> weights(state, torch.bfloat16)["weight"].dtype
+    >>> weights(state, dtype=torch.bfloat16)["weight"].dtype
     torch.bfloat16
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InvalidError(f"dtype is {dtype!r}. Pass a floating-point dtype, or None.")
     live: set[int] = set()
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | bytes | os.PathLike):
         if to is not None:
             raise InvalidError(
                 "to= is for a live state. Read a checkpoint on the rank that wants it."
             )
-        whole = load(source, select="model", per_rank="first", group=LOCAL)["model"]
+        whole = load(
+            source, select="model", per_rank="first", storage_options=storage_options, group=LOCAL
+        )["model"]
     elif isinstance(source, Mapping) and "model" in source:
         group = source._static.group if isinstance(source, State) else None
         with torch.no_grad():

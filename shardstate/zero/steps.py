@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
@@ -15,7 +16,8 @@ from shardstate.zero.state import State, Static, activate
 from shardstate.zero.updates import apply_pending
 
 
-class Metrics(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Metrics:
     """What :func:`step` reports. It is the same on every rank."""
 
     loss: torch.Tensor

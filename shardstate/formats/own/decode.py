@@ -179,7 +179,7 @@ def _manifest(fields: dict[str, Any], path: str, checksum: bytes) -> Manifest:
         f"hashes must have {HASH_BYTES} bytes for each array",
     )
     contents = world_size, tree, catalog, saves, fields["metadata"], origins
-    return Manifest(*contents, VERSION, path, checksum, metric, hashes)
+    return Manifest(*contents, path, checksum, metric, hashes)
 
 
 def _check_room(catalog: Catalog, saves: list[Blobs]) -> None:

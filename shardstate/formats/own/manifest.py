@@ -92,7 +92,7 @@ class Leaf:
 
     shape: Shape | None = None
     dtype_name: str | None = None
-    layout: Layout | None = None
+    _layout: Layout | None = field(default=None, repr=False)
     nbytes: int = 0
     """What it takes in the blobs, over all ranks."""
     per_rank: str | None = None
@@ -111,6 +111,11 @@ class Leaf:
         return self.dtype_name and torch_dtype(self.dtype_name)
 
     @property
+    def layout(self) -> str | None:
+        """How it is cut in the files, in words, such as "whole" or "4x2 grid"."""
+        return None if self._layout is None else str(self._layout)
+
+    @property
     def value(self) -> Any:
         """The Python value; the first rank's, if ranks differ."""
         return _decode_value(self._code, None, self._file)
@@ -120,7 +125,7 @@ class Leaf:
         notes += [f"tied to {self.tied_to}"] if self.tied_to else []
         if self.shape is None:
             return ", ".join([_brief(self.value), *notes])
-        return ", ".join([f"{self.dtype_name}{list(self.shape)}", *(notes or [str(self.layout)])])
+        return ", ".join([f"{self.dtype_name}{list(self.shape)}", *(notes or [str(self._layout)])])
 
 
 def _brief(value: Any) -> str:
@@ -144,7 +149,6 @@ class Manifest:
     _metadata: Any = None
     _origins: tuple[Ints, Ints] | None = None
     """For each array, the save that wrote it and its number there. None: the first, unchanged."""
-    version: int = 1
     _file: str = NAME
     _checksum: bytes = b""
     metric: float | None = None
