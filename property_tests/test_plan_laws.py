@@ -225,7 +225,9 @@ def test_boxes_that_form_a_grid_are_stored_as_one(all_cuts):
     cells = itertools.product(*(itertools.pairwise([0, *sorted(cuts)]) for cuts in all_cuts))
     boxes = [Box(*zip(*cell, strict=True)) for cell in cells]
     shape = tuple(map(max, all_cuts))
-    assert isinstance(Boxes.held(boxes, range(len(boxes)), len(shape)).simplest(shape), Grid)
+    grid = Boxes.held(boxes, range(len(boxes)), len(shape)).simplest(shape)
+    assert isinstance(grid, Grid)
+    assert list(map(grid.box, range(len(boxes)))) == boxes
 
 
 @given(st.data(), shapes)

@@ -12,7 +12,7 @@ import torch
 from shardstate import engine
 from shardstate.layout.box import Box, flat_boxes
 from shardstate.layout.dtypes import ITEMSIZE
-from shardstate.layout.pieces import Boxes, Grid, Layout, Owners, from_runs
+from shardstate.layout.pieces import Boxes, Grid, Layout, Owners
 from shardstate.live.fit.base import Ref
 from shardstate.live.held import Held, views_of
 from shardstate.live.move.exchange import Bucket, Side, move
@@ -120,11 +120,4 @@ def _slabs(source: Catalog, me: int, bucket: Bucket) -> list[tuple[int, Held]]:
 
 def _boxes_of(layout: Layout, rank: int) -> list[Box]:
     pieces = np.flatnonzero((layout.owners.ranks == rank) & (layout.numels() > 0)).tolist()
-    if isinstance(layout, Boxes):
-        return list(map(layout.box, pieces))
-    edges = [np.append(0, np.cumsum(from_runs(runs))).tolist() for runs in layout.runs]
-    cells = (np.unravel_index(piece, layout.cells) for piece in pieces)
-    return [
-        Box(*(tuple(e[i + side] for e, i in zip(edges, cell, strict=True)) for side in (0, 1)))
-        for cell in cells
-    ]
+    return list(map(layout.box, pieces))

@@ -101,6 +101,14 @@ def _cells_between(runs: Runs, start: int, stop: int) -> Iterator[tuple[int, int
         yield cells[run] + index, start - size, start
 
 
+def _cell(runs: Runs, number: int) -> tuple[int, int]:
+    """The start and stop of a cell."""
+    elements, cells = _run_starts(runs)
+    run = bisect.bisect_right(cells, number) - 1
+    start = elements[run] + (number - cells[run]) * runs[run][0]
+    return start, start + runs[run][0]
+
+
 @dataclass(frozen=True, slots=True)
 class Grid:
     """A regular layout: cuts along each dim. Its pieces are the cells, in row-major order."""
@@ -116,6 +124,11 @@ class Grid:
     def cells(self) -> Shape:
         """How many cells there are along each dim."""
         return tuple(sum(count for _, count in runs) for runs in self.runs)
+
+    def box(self, piece: int) -> Box:
+        indices = np.unravel_index(piece, self.cells) if self.runs else ()
+        cells = list(map(_cell, self.runs, map(int, indices)))
+        return Box(tuple(start for start, _ in cells), tuple(stop for _, stop in cells))
 
     def numels(self) -> Ints:
         sizes = map(from_runs, self.runs)
