@@ -1,4 +1,4 @@
-"""Every Python example in the README and the docs runs, and every link leads somewhere.
+"""Every Python example in the README and the docs runs, and every link and file name is right.
 
 A page's blocks run in order, in one namespace and one empty folder. A block that starts with
 ``# On N ranks:`` runs by itself on that many real ranks.
@@ -19,6 +19,7 @@ from tests.samples.make_deepspeed import Net, groups_of
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DEEPSPEED_SCRIPTS = {"zero_to_fp32.py", "ds_to_universal.py"}
 
 
 def examples(page):
@@ -84,3 +85,27 @@ def test_the_readme_lists_every_page():
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in ss.__all__ if not re.search(rf"`(ss\.)?{name}\b", reference)] == []
+
+
+def files_named(page):
+    """Source files and folders in backticks, and the modules and scripts that commands run."""
+    text = page.read_text()
+    yield from re.findall(r"`([\w./]+\.(?:py|cpp|cu|h))`", text)
+    yield from re.findall(r"python ([\w/]+\.py)", text)
+    for module in re.findall(r"python -m ((?:benchmarks|tests)[\w.]*\w)", text):
+        yield module.replace(".", "/")
+    if page.name == "architecture.md":
+        yield from re.findall(r"`([\w/]+)/`", text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_files_exist(page):
+    homes = [ROOT, ROOT / "shardstate"]
+    if page.name == "engine.md":
+        homes += [ROOT / "shardstate" / "engine", ROOT / "kernels"]
+    missing = [
+        name
+        for name in set(files_named(page)) - DEEPSPEED_SCRIPTS
+        if not any((home / name).exists() or (home / f"{name}.py").exists() for home in homes)
+    ]
+    assert sorted(missing) == []
