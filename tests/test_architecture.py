@@ -20,6 +20,7 @@ LAYERS = [
     {"engine"},
     {"plan"},
     {"layout", "tree"},
+    {"options", "text"},
     {"errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

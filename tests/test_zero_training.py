@@ -603,7 +603,7 @@ def test_bad_steps():
 
 def _ranks_differ():
     rank = dist.get_rank()
-    with pytest.raises(ss.MismatchError, match="Ranks 0 and 1 differ in stage"):
+    with pytest.raises(ss.MismatchError, match=r"stage is . on rank 0, but . on rank 1"):
         make(stage=1 + rank)
     with pytest.raises(ss.MismatchError, match=r"model/.*the ranks' copies differ"):
         make(seed=rank)

@@ -29,6 +29,7 @@ from shardstate.formats.own.decode import read_manifest
 from shardstate.formats.own.manifest import Manifest
 from shardstate.live.fit.base import PerRankRule
 from shardstate.live.team import Group, Team, join, timeout_seconds
+from shardstate.options import one_of, whole_number
 from shardstate.storage import Folder, PathLike, StorageOptions, open_folder
 from shardstate.tree.globs import Rename, Select
 from shardstate.tree.values import pack, unpack
@@ -86,8 +87,7 @@ class Checkpointer:
         group: Group = None,
         timeout: float | timedelta | None = None,
     ) -> None:
-        if best not in ("min", "max"):
-            raise InvalidError(f"best is {best!r}. Pass 'min' or 'max'.")
+        one_of("best", best, "min", "max")
         if overlap and (blocking or not copy):
             raise InvalidError("overlap needs a copy to overlap: drop blocking=True or copy=False.")
         self._directory = open_folder(directory, storage_options)
@@ -331,11 +331,7 @@ class Checkpointer:
 
 
 def _count(option: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise InvalidError(f"{option} is {value!r}. Pass an int from 1 up, or None.")
-    return int(value)
+    return None if value is None else whole_number(option, value)
 
 
 def _as_metric(metric: Any) -> float | None:

@@ -15,6 +15,7 @@ from shardstate.formats.opener import open_checkpoint
 from shardstate.formats.own.commit import appears
 from shardstate.layout.box import Box, flat_boxes
 from shardstate.layout.dtypes import ITEMSIZE
+from shardstate.live.bits import same_bits
 from shardstate.live.fit.arrays import Equal
 from shardstate.live.fit.base import Ref, Row, Stored
 from shardstate.live.held import Held, views_of
@@ -69,9 +70,9 @@ class Reading:
                 helds = [Held(pairs[at].held.shape, name, [box], [t], t) for t in both]
                 fills += zip((pairs[at].first, pairs[at].second), helds, strict=True)
             self.fill(fills)
-            bits = [held.local.reshape(-1).view(torch.uint8) for _, held in fills]
-            for (at, _, _), first, second in zip(batch, bits[::2], bits[1::2], strict=True):
-                same[at] &= torch.equal(first, second)
+            read = [held.local for _, held in fills]
+            for (at, _, _), first, second in zip(batch, read[::2], read[1::2], strict=True):
+                same[at] &= same_bits(first, second)
         return same
 
     def _batches(self, pairs: Sequence[Equal]) -> Iterator[list[tuple[int, Box, str]]]:

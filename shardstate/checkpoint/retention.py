@@ -203,13 +203,7 @@ class Keeper:
         folder = self._folder(step)
         self._refuse_link(step, "delete")
         self._steps.pop(step, None)
-        with folder.exclusive():
-            if not folder.discard(NAME):
-                raise StorageError(f"Cannot delete {folder / NAME!r}. Check the permissions.")
-            # The blobs may go only once no crash can bring the manifest back.
-            folder.sync()
-            commit.discard_saves(folder, (), progress)
-            folder.discard_if_empty()
+        commit.delete(folder, progress)
         self.damaged.discard(step)
         progress.advance()
         logger.info("Deleted %s", folder.path)

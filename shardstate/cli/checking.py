@@ -13,11 +13,12 @@ from shardstate.checkpoint.reading import Reading
 from shardstate.checkpoint.windows import Array, side_by_side
 from shardstate.cli import listing, terminal
 from shardstate.cli.opened import Place, leaves_of, open_reading
-from shardstate.cli.terminal import Exit, Outcome, count
+from shardstate.cli.terminal import Exit, Outcome
 from shardstate.engine import Progress
 from shardstate.errors import InvalidError
 from shardstate.layout.dtypes import ITEMSIZE
 from shardstate.storage import StorageOptions
+from shardstate.text import count, table
 
 _MAY_NOT_BE_FINITE = {
     name for name in ITEMSIZE if ("float" in name or "complex" in name) and "float4" not in name
@@ -44,7 +45,7 @@ def verify(
             yield "No damage that this format can show. It has no checksum over every byte."
         if found:
             rows = ([str(at), f"{nan:,}", f"{inf:,}"] for at, (nan, inf) in found.items())
-            yield from terminal.table([["leaf", "NaN", "infinite"], *rows], "<>>")
+            yield from table([["leaf", "NaN", "infinite"], *rows], "<>>")
         if finite:
             tensors = count(len(wanted), "floating-point tensor")
             yield f"Of {tensors}, {len(found) or 'none'} with NaN or infinities."

@@ -12,11 +12,12 @@ from shardstate.checkpoint.windows import Array, side_by_side
 from shardstate.cli import listing, terminal
 from shardstate.cli.differences import Difference, Tolerance
 from shardstate.cli.opened import Place, leaves_of, open_reading
-from shardstate.cli.terminal import Exit, Outcome, count
+from shardstate.cli.terminal import Exit, Outcome
 from shardstate.engine import Progress
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.dtypes import ITEMSIZE
 from shardstate.storage import StorageOptions
+from shardstate.text import brief, count, printed, table
 from shardstate.tree import values
 from shardstate.tree.globs import Renamer, Selector
 from shardstate.tree.paths import KeyPath
@@ -87,7 +88,7 @@ def diff(
     largest = max((it.largest for it in differences.values()), default=0.0, key=_nan_last)
 
     def lines() -> Iterator[str]:
-        yield from terminal.table(([str(found.place), found.text()] for found in findings), "<<")
+        yield from table(([str(found.place), found.text()] for found in findings), "<<")
         equal = f"within tolerance (largest difference {largest:.3g})" if tolerance else "equal"
         yield f"{count(len(findings), 'leaf differs', 'leaves differ')}, {same:,} {equal}."
 
@@ -190,4 +191,4 @@ def _judge(
 def _text(leaf: Any) -> str:
     if type(leaf) is Array:
         return f"{leaf.dtype}{list(leaf.shape)}"
-    return listing.brief(listing.printed(leaf))
+    return brief(printed(leaf))

@@ -8,9 +8,10 @@ from typing import Any
 from shardstate.checkpoint.export import arguments
 from shardstate.checkpoint.export.export import run
 from shardstate.cli import terminal
-from shardstate.cli.terminal import Outcome, count, size
+from shardstate.cli.terminal import Outcome
 from shardstate.live.team import LOCAL
 from shardstate.storage import StorageOptions
+from shardstate.text import count, size
 
 
 def convert(

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardstate.live.bits import bits_of
+
 _STEP_ELEMENTS = 1 << 18
 _PACKED = "torch.float4_e2m1fn_x2"
 """Torch can only store it, so its bytes are compared as numbers."""
@@ -29,7 +31,7 @@ class Difference:
     def add(self, a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance | None) -> None:
         """Take in the next part, as two flat tensors."""
         by_bits = tolerance is None and a.dtype is b.dtype
-        if a.dtype is b.dtype and np.array_equal(_bits(a), _bits(b)):
+        if a.dtype is b.dtype and np.array_equal(_words(a), _words(b)):
             return
         for ours, theirs in zip(a.split(_STEP_ELEMENTS), b.split(_STEP_ELEMENTS), strict=True):
             x, y = _numbers(ours), _numbers(theirs)
@@ -41,15 +43,13 @@ class Difference:
                     same |= np.isfinite(apart) & (apart <= allowed)
                 self.largest = float(np.maximum(self.largest, apart.max()))
             if by_bits:
-                same = (_bits(ours) == _bits(theirs)).all(axis=1)
+                same = (_words(ours) == _words(theirs)).all(axis=1)
             self.elements += len(same) - int(same.sum())
 
 
-def _bits(flat: torch.Tensor) -> NDArray[Any]:
-    """A row of unsigned ints for each element."""
-    words = flat.view(torch.uint8).numpy().view(f"u{min(flat.itemsize, 8)}")
-    rows: NDArray[Any] = words.reshape(len(flat), -1)
-    return rows
+def _words(flat: torch.Tensor) -> NDArray[Any]:
+    """A row of unsigned ints for each element, which compare faster than its bytes."""
+    return bits_of(flat).numpy().view(f"u{min(flat.itemsize, 8)}")
 
 
 def _numbers(flat: torch.Tensor) -> NDArray[Any]:

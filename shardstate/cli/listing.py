@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 from shardstate.checkpoint.steps import POOL, step_of
 from shardstate.cli import terminal
 from shardstate.cli.folding import fold
-from shardstate.cli.terminal import Exit, Outcome, count, size
+from shardstate.cli.terminal import Exit, Outcome
 from shardstate.errors import CorruptError, Error, InvalidError, NotFoundError
 from shardstate.formats.opener import open_checkpoint
 from shardstate.formats.own.manifest import NAME, Leaf, Manifest
 from shardstate.storage import Folder, StorageOptions, open_folder
+from shardstate.text import brief, count, printed, size, table
 from shardstate.tree import values
 from shardstate.tree.globs import Selector, near_miss
 from shardstate.tree.nodes import MAX_DEPTH
@@ -24,8 +25,6 @@ from shardstate.tree.paths import KeyPath, Keys, print_key, show
 
 _T = TypeVar("_T")
 _P = TypeVar("_P", bound=Keys)
-
-_BRIEF = 60
 
 
 def inspect(
@@ -52,11 +51,11 @@ def inspect(
     def lines() -> Iterator[str]:
         yield f"{path}: {summary(manifest)}"
         if manifest._metadata is not None:
-            yield f"metadata: {brief(_text(manifest._metadata, manifest), 10 * _BRIEF)}"
+            yield f"metadata: {brief(_text(manifest._metadata, manifest), 600)}"
         if manifest.metric is not None:
             yield f"metric: {manifest.metric}"
         tree = _Branch.of(leaves, manifest)
-        yield from terminal.table(tree.rows(depth or math.inf, not unfold), "<<><")
+        yield from table(tree.rows(depth or math.inf, not unfold), "<<><")
 
     def data() -> Any:
         described = [_leaf_data(at, leaf, manifest) for at, leaf in leaves.items()]
@@ -161,10 +160,6 @@ def _rows(parents: list[_Branch], indent: str, depth: float, folded: bool) -> It
             yield [indent + name, ", ".join(filter(None, [first.what, first.note]))]
 
 
-def brief(text: str, most: int = _BRIEF) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
-
-
 class _Named(str):
     """Stands for a value of torch's."""
 
@@ -189,14 +184,6 @@ def _decoded(code: Any, manifest: Manifest, depth: int = 0) -> Any:
 
 def _text(code: Any, manifest: Manifest) -> str:
     return printed(_decoded(code, manifest))
-
-
-def printed(value: Any) -> str:
-    try:
-        return repr(value)
-    except (ArithmeticError, RuntimeError, SystemError, ValueError):
-        # Python refuses to print an int of thousands of digits, and numpy some dates and texts.
-        return f"<{type(value).__name__}>"
 
 
 def as_json(value: Any) -> Any:
@@ -275,7 +262,7 @@ def _steps(path: str, found: dict[str, Manifest | Error]) -> Outcome:
         yield f"{path}: {count(len(complete), 'checkpoint')}"
         has_metrics = any(getattr(it, "metric", None) is not None for it in found.values())
         head = ["name", "format", "tensors", "size", "ranks", "metric" * has_metrics]
-        yield from terminal.table([head, *(row(*item) for item in found.items())], "<<>>>>")
+        yield from table([head, *(row(*item) for item in found.items())], "<<>>>>")
 
     def data() -> Any:
         steps = [

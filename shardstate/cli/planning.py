@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardstate.checkpoint.plans import plan_load
-from shardstate.cli import listing, terminal
+from shardstate.cli import listing
 from shardstate.cli.folding import ranges
-from shardstate.cli.terminal import Outcome, count, size
+from shardstate.cli.terminal import Outcome
 from shardstate.errors import InvalidError
 from shardstate.formats.opener import open_checkpoint
 from shardstate.formats.own.manifest import Leaf
@@ -18,6 +18,7 @@ from shardstate.layout.mesh import Mesh, P
 from shardstate.live.memory import Memory, memory
 from shardstate.live.specs import abstract, match
 from shardstate.storage import StorageOptions
+from shardstate.text import brief, count, size, table
 from shardstate.tree.flat import flatten, map_leaves
 from shardstate.tree.paths import KeyPath, show
 
@@ -62,11 +63,11 @@ def plan(
         if len(rows) > _MOST_ROWS:
             rows[_MOST_ROWS - 4 : -4] = [["..."]]
         rows += [["most", *(size(max(column)) for column in columns.values())]]
-        yield from terminal.table([["rank", *columns], *rows], "<>>")
+        yield from table([["rank", *columns], *rows], "<>>")
         if subtrees:
             yield ""
             parts = ([name, size(it.nbytes), size(_most(it))] for name, it in subtrees.items())
-            yield from terminal.table([["subtree", "whole", "most on a rank"], *parts], "<>>")
+            yield from table([["subtree", "whole", "most on a rank"], *parts], "<>>")
 
     def data() -> Any:
         return {
@@ -89,7 +90,7 @@ def _most(used: Memory) -> int:
 
 
 def _ranks(ranks: list[int]) -> str:
-    return listing.brief(ranges(tuple(ranks)).strip("{}"), 40)
+    return brief(ranges(tuple(ranks)).strip("{}"), 40)
 
 
 def _mesh(text: str) -> Mesh:

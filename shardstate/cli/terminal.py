@@ -7,10 +7,12 @@ import enum
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import click
+
+from shardstate.text import escaped
 
 
 class Exit(enum.IntEnum):
@@ -34,17 +36,6 @@ class Outcome(NamedTuple):
     exit: Exit = Exit.OK
 
 
-def escaped(text: str) -> str:
-    r"""``text`` with nothing in it that a terminal would obey.
-
-    >>> print(escaped("a\x1b[2Jb\n"))
-    a\x1b[2Jb\n
-    """
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def print_lines(lines: Iterable[str]) -> None:
     click.echo("\n".join(map(escaped, lines)))
 
@@ -62,33 +53,6 @@ def complain(label: str, message: object) -> None:
 def json_number(number: float | None) -> float | str | None:
     """JSON has no NaN or infinity, so those are the strings "nan", "inf" and "-inf"."""
     return number if number is None or math.isfinite(number) else repr(number)
-
-
-def size(nbytes: int) -> str:
-    """
-    >>> size(1023), size(1536), size(3 << 30)
-    ('1023 B', '1.5 KiB', '3.0 GiB')
-    """
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
-    return f"{nbytes / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{nbytes} B"
-
-
-def count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
-
-
-def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
-    """``align`` has "<" or ">" for each column. A row's last cell widens no column to the left."""
-    cells = [list(map(escaped, row)) for row in rows]
-    widths = [0] * len(align)
-    for row in cells:
-        for at, cell in enumerate(row):
-            if at < len(row) - 1 or align[at] == ">":
-                widths[at] = min(max(widths[at], len(cell)), 80)
-    return [
-        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=False)).rstrip()
-        for row in cells
-    ]
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import os
 
 from shardstate.engine import library
 from shardstate.errors import InvalidError
+from shardstate.options import setting
 
 # Memory and storage are saturated well before this.
 _MAX_DEFAULT_THREADS = 16
@@ -25,13 +26,8 @@ def kernels() -> ctypes.CDLL | None:
 
 def threads() -> int:
     """How many threads are worth using: this rank's share of the cores it may run on."""
-    if text := os.environ.get("SHARDSTATE_THREADS"):
-        if not (text.isdecimal() and 1 <= int(text) <= _MAX_THREADS):
-            raise InvalidError(
-                f"SHARDSTATE_THREADS is {text!r}. "
-                f"Set it to a whole number from 1 to {_MAX_THREADS}, or unset it."
-            )
-        return int(text)
+    if asked := setting("SHARDSTATE_THREADS", _MAX_THREADS):
+        return asked
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
     ranks = max(int(neighbours), 1) if neighbours.isdecimal() else 1

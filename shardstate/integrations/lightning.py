@@ -13,7 +13,6 @@ from shardstate.checkpoint.load import load
 from shardstate.checkpoint.save import save
 from shardstate.errors import MismatchError, StorageError
 from shardstate.formats.own import commit
-from shardstate.formats.own.manifest import NAME
 from shardstate.live.team import LOCAL
 from shardstate.storage import Folder, PathLike, StorageOptions, open_folder
 
@@ -82,12 +81,7 @@ class ShardstateIO(CheckpointIO):
         if _is_file_or_link(path, folder):
             _discard(*_in_parent(path, self._storage_options))
         elif folder.kind():
-            with folder.exclusive():
-                _discard(folder, NAME)
-                # The blobs may go only once no crash can bring the manifest back.
-                folder.sync()
-                commit.discard_saves(folder, keep=set())
-            folder.discard_if_empty()
+            commit.delete(folder)
 
 
 def _is_file_or_link(path: PathLike, folder: Folder) -> bool:

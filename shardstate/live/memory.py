@@ -21,6 +21,7 @@ from shardstate.layout.pieces import Ints
 from shardstate.layout.sharding import Sharding
 from shardstate.live import scan, templates
 from shardstate.live.held import ARRAYS, Ties, hold
+from shardstate.text import size, table
 from shardstate.tree.globs import near_miss
 from shardstate.tree.paths import KeyPath, Keys, show
 
@@ -152,9 +153,9 @@ class Memory:
             yield Memory(entries, path, self._rank, self._world_size)
 
     def __repr__(self) -> str:
-        most = _size(max(self.bytes_per_rank.values()))
+        most = size(max(self.bytes_per_rank.values()))
         return (
-            f"<Memory: {self.elements:,} elements, {_size(self.nbytes)}; "
+            f"<Memory: {self.elements:,} elements, {size(self.nbytes)}; "
             f"at most {most} on each of {self._world_size} ranks>"
         )
 
@@ -164,14 +165,12 @@ class Memory:
         for name, part in [*parts.items(), ("all", self)]:
             each = part.bytes_per_rank.values()
             rows.append(
-                [name, f"{part.elements:,}", *map(_size, (part.nbytes, max(each), min(each)))]
+                [name, f"{part.elements:,}", *map(size, (part.nbytes, max(each), min(each)))]
             )
         if sum(len(part._entries) for part in parts.values()) < len(self._entries):
             rows.insert(-1, ["...", "", "", "", ""])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([r[0].ljust(first), *map(str.rjust, r[1:], widths)]) for r in rows]
-        devices = ", ".join(f"{_size(n)} on {name}" for name, n in self.bytes_per_device.items())
-        return "\n".join([*map(str.rstrip, lines), f"rank {self._rank}: {devices or 'nothing'}"])
+        devices = ", ".join(f"{size(n)} on {name}" for name, n in self.bytes_per_device.items())
+        return "\n".join([*table(rows, "<>>>>"), f"rank {self._rank}: {devices or 'nothing'}"])
 
 
 def _is_under(path: Keys, at: Keys) -> bool:
@@ -181,8 +180,3 @@ def _is_under(path: Keys, at: Keys) -> bool:
     return (
         path[: len(at) - 1] == at[:-1] and isinstance(last, str) and last.startswith(f"{at[-1]}.")
     )
-
-
-def _size(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
-    return f"{nbytes / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{nbytes} B"

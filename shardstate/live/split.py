@@ -10,6 +10,7 @@ import torch
 from shardstate.errors import MismatchError
 from shardstate.layout.box import Box, overlap
 from shardstate.live import scan
+from shardstate.live.bits import same_bits
 from shardstate.live.describe import Description
 from shardstate.live.dtensors import is_dtensor
 from shardstate.live.fit.base import Options, Stored
@@ -87,8 +88,8 @@ def merge(objects: _T, tree: Any, *, cast: bool = False, strict: bool = True) ->
     with torch.no_grad():
         copies = [pair for ref, wanted in fit.arrays.fills for pair in parts(ref, wanted)]
         for equal in fit.arrays.equal:
-            firsts, seconds = (parts(ref, equal.held) for ref in equal[:2])
-            same = [_bytes(a) for _, a in firsts] == [_bytes(b) for _, b in seconds]
+            firsts, seconds = ([data for _, data in parts(ref, equal.held)] for ref in equal[:2])
+            same = len(firsts) == len(seconds) and all(map(same_bits, firsts, seconds))
             fit.arrays.settle(equal, same)
         notes = fit.report.judge_alone("The tree", strict)
         written = {_storage(to) for to, _ in copies}
@@ -125,8 +126,3 @@ def _storage(tensor: torch.Tensor) -> int:
 def _is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     x, y = ((t.data_ptr(), t.stride(), t.dtype, t.is_conj(), t.is_neg()) for t in (a, b))
     return x == y
-
-
-def _bytes(tensor: torch.Tensor) -> bytes:
-    dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
-    return dense.view(-1).view(torch.uint8).numpy().tobytes()

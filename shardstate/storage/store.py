@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import io
 import itertools
-import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from shardstate.errors import InvalidError, StorageError
+from shardstate.errors import StorageError
+from shardstate.options import setting
 from shardstate.storage.base import Bytes, storage_error
 from shardstate.storage.flight import pulse
 
@@ -44,17 +44,8 @@ class Parts(Protocol):
     def abort(self) -> None: ...
 
 
-def setting(name: str, default: int, most: int) -> int:
-    text = os.environ.get(name) or str(default)
-    if not (text.isdecimal() and 1 <= int(text) <= most):
-        raise InvalidError(
-            f"{name} is {text!r}. Set it to a whole number from 1 to {most}, or unset it."
-        )
-    return int(text)
-
-
 def connections() -> int:
-    return setting("SHARDSTATE_CONNECTIONS", 8, 256)
+    return setting("SHARDSTATE_CONNECTIONS", 256) or 8
 
 
 class Store:
@@ -63,7 +54,7 @@ class Store:
     def __init__(self, fs: Any, scheme: str) -> None:
         self.fs, self._scheme = fs, scheme
         self.connections = connections()
-        self._attempts = setting("SHARDSTATE_ATTEMPTS", 8, 100)
+        self._attempts = setting("SHARDSTATE_ATTEMPTS", 100) or 8
         self._down_until = 0.0
 
     def url(self, key: str) -> str:

@@ -13,6 +13,7 @@ from numpy.lib import recfunctions
 
 from shardstate.layout.piece import Piece
 from shardstate.live import scan
+from shardstate.live.bits import bits_of
 from shardstate.live.dtensors import Shard, is_dtensor, is_sharded_tensor
 from shardstate.live.objects.base import Stateful
 from shardstate.tree.nodes import MAPPINGS, Node
@@ -130,26 +131,11 @@ def _raw(array: Any) -> bytes:
     return bytes(array.tobytes())
 
 
-def _bits(array: Any) -> np.ndarray[Any, Any]:
+def _rows(array: Any) -> np.ndarray[Any, Any]:
     """A row of bytes for each element."""
     if isinstance(array, np.ndarray):
         return np.frombuffer(_raw(array), np.uint8).reshape(array.size, -1)
-    tensor = array.detach().as_subclass(torch.Tensor)
-    if not (tensor.is_floating_point() or tensor.is_complex()):
-        tensor = tensor.resolve_neg()
-    # Signs are flipped here, since torch's own negation of 16-bit floats alters NaNs.
-    conjugate, negative = tensor.is_conj(), tensor.is_neg()
-    tensor = tensor.conj() if conjugate else tensor
-    tensor = torch._neg_view(tensor) if negative else tensor
-    data: np.ndarray[Any, Any] = tensor.unsqueeze(-1).view(torch.uint8).cpu().numpy()
-    data = data.reshape(-1, tensor.itemsize)
-    if conjugate or negative:
-        signs = np.zeros(tensor.itemsize, np.uint8)
-        signs[-1] = 0x80 * (conjugate != negative)
-        if tensor.is_complex():
-            signs[tensor.itemsize // 2 - 1] = 0x80 * negative
-        data = data ^ signs
-    return data
+    return bits_of(array).cpu().numpy().reshape(-1, array.itemsize)
 
 
 def _array_difference(a: Any, b: Any) -> str | None:
@@ -157,7 +143,7 @@ def _array_difference(a: Any, b: Any) -> str | None:
         return None
     if a.shape != b.shape:
         return f"a local part of shape {list(a.shape)} instead of {list(b.shape)}"
-    ours, theirs = _bits(a), _bits(b)
+    ours, theirs = _rows(a), _rows(b)
     if np.array_equal(ours, theirs):
         return None
     wrong = np.flatnonzero((ours != theirs).any(axis=1))

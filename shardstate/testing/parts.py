@@ -16,8 +16,8 @@ import torch
 from shardstate.layout.box import Box, Shape
 from shardstate.layout.piece import Piece
 from shardstate.layout.sharding import Sharding
+from shardstate.live.bits import bits_of
 from shardstate.live.dtensors import Shard
-from shardstate.testing.compare import _bits
 
 PADDING = -1
 
@@ -155,7 +155,7 @@ def _index_of_leaf(leaf: Any) -> torch.Tensor:
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     """A row of bytes for each element: torch cannot index every dtype."""
-    return torch.tensor(_bits(tensor))
+    return bits_of(tensor).cpu().reshape(-1, tensor.itemsize)
 
 
 def _from_rows(rows: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

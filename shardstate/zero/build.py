@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from shardstate.errors import InvalidError, MismatchError, UnsupportedError
+from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.mesh import Mesh, as_mesh
-from shardstate.live.team import Team, join
+from shardstate.live.team import join
+from shardstate.options import whole_number
 from shardstate.zero.copies import Copies
 from shardstate.zero.layers import CONTAINERS, Layers, find_layers
 from shardstate.zero.masters import install, lay_out
@@ -72,15 +73,14 @@ def init(
         _check_rule(optimizer, scheduler)
         _check_layout(mesh, team.size, stage, hpz, layers)
         _check_numbers(dtype, max_grad_norm, loss_scale, bucket_bytes)
-        _check_agreement(
-            team,
+        team.require_same(
             stage=stage,
             dtype=dtype,
             max_grad_norm=max_grad_norm,
             loss_scale=loss_scale,
             hpz=hpz,
             bucket_bytes=bucket_bytes,
-            requires_grad=[param.requires_grad for param in model.parameters()],
+            frozen=sorted(name for name, p in model.named_parameters() if not p.requires_grad),
         )
     stage = stage if dist.is_initialized() else 0
     ranks, masters = lay_out(model, mesh, group, stage, dtype, offload)
@@ -205,15 +205,5 @@ def _check_numbers(dtype: Any, max_grad_norm: Any, loss_scale: Any, bucket_bytes
         positive = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
         if value is not None and (not positive or (name, value) == ("loss_scale", math.inf)):
             raise InvalidError(f"{name} is {value!r}. Pass a positive number, or None.")
-    if bucket_bytes is not None and (type(bucket_bytes) is not int or bucket_bytes < 0):
-        raise InvalidError(f"bucket_bytes is {bucket_bytes!r}. Pass an int from 0 up.")
-
-
-def _check_agreement(team: Team, **options: Any) -> None:
-    told = team.share(*(repr(value).encode() for value in options.values()))
-    for name, values in zip(options, told, strict=True):
-        if len(values) > 1:
-            raise MismatchError(
-                f"Ranks {values[0][1][0]} and {values[1][1][0]} differ in {name}. "
-                "Pass the same model and options on all ranks."
-            )
+    if bucket_bytes is not None:
+        whole_number("bucket_bytes", bucket_bytes, 0)

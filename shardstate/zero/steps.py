@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.live.dtensors import is_dtensor
+from shardstate.options import whole_number
 from shardstate.zero.state import State, Static, activate
 from shardstate.zero.updates import apply_pending
 
@@ -53,7 +54,7 @@ def step(
     >>> state["step"], metrics.updated
     (1, True)
     """
-    parts = _cut(batch, microbatches)
+    parts = _cut(batch, whole_number("microbatches", microbatches))
     static = activate(state)
     pending = state["grads"]
     if pending.batches:
@@ -107,8 +108,6 @@ def _checked(loss: Any) -> torch.Tensor:
 
 
 def _cut(batch: Any, count: int) -> list[Any]:
-    if type(count) is not int or count < 1:
-        raise InvalidError(f"microbatches is {count!r}. Pass an int from 1 up.")
     if count == 1:
         return [batch]
     leaves, spec = pytree.tree_flatten(batch)

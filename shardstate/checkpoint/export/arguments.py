@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from shardstate.errors import InvalidError, UnsupportedError
+from shardstate.options import one_of
 from shardstate.storage import Folder, PathLike, StorageOptions, open_folder
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -55,9 +56,9 @@ def check(
             f"The second argument is where to export to, but it is a {type(path).__name__}. "
             "The source comes first, as in export(tree, path)."
         )
-    _one_of("format", format, (None, "safetensors", "bin", "shardstate"))
-    _one_of("ties", ties, ("share", "copy"))
-    _one_of("per_rank", per_rank, ("error", "first", "skip"))
+    one_of("format", format, None, "safetensors", "bin", "shardstate")
+    one_of("ties", ties, "share", "copy")
+    one_of("per_rank", per_rank, "error", "first", "skip")
     if prefix is not None and not (isinstance(prefix, str) and re.fullmatch(r"[\w.+-]+", prefix)):
         raise InvalidError(f"prefix is {prefix!r}. It goes into file names: pass one like 'ema'.")
     if not isinstance(metadata, Mapping | None) or any(
@@ -65,7 +66,7 @@ def check(
     ):
         raise UnsupportedError(f"metadata is {metadata!r:.80}. Pass a dict of strings.")
     dtype_name = None if dtype is None else str(dtype).removeprefix("torch.")
-    _one_of("dtype", dtype_name, (None, *FLOATS))
+    one_of("dtype", dtype_name, None, *FLOATS)
 
     text, file = os.fsdecode(path), None
     folder = open_folder(text, storage_options)
@@ -116,9 +117,3 @@ def parse_size(size: Any) -> int:
             "'500MB' or '2GiB'."
         )
     return nbytes
-
-
-def _one_of(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:
-    if not isinstance(value, str | None) or value not in allowed:
-        *most, last = map(repr, filter(None, allowed))
-        raise InvalidError(f"{name} is {value!r}. Pass {', '.join(most)} or {last}.")

@@ -167,6 +167,17 @@ class Draft(contextlib.ExitStack):
                 folder.abort_uploads(is_own)
 
 
+def delete(folder: Folder, progress: Progress | None = None) -> None:
+    """Delete a checkpoint, and its folder unless the user has other files there."""
+    with folder.exclusive():
+        if not folder.discard(NAME):
+            raise StorageError(f"Cannot delete {folder / NAME!r}. Check the permissions.")
+        # The blobs may go only once no crash can bring the manifest back.
+        folder.sync()
+        discard_saves(folder, (), progress)
+        folder.discard_if_empty()
+
+
 def discard_saves(
     folder: Folder, keep: Collection[str] = (), progress: Progress | None = None
 ) -> None:

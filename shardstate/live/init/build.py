@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardstate.errors import InvalidError, MismatchError, UnsupportedError
+from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.box import Shape
 from shardstate.layout.mesh import as_mesh
 from shardstate.layout.pieces import Grid, Owners
@@ -168,18 +168,8 @@ def _check_arguments(fn: Any, dtype: Any, seed: Any) -> None:
 def _agree_on_seed(team: Team, seed: int | None) -> int:
     # Every rank draws, so that generators that were in step stay so.
     own = int(torch.randint(1 << 62, (), device="cpu") if seed is None else seed)
-
-    def rule(messages: list[bytes]) -> bytes:
-        seeds = list(map(unpack, messages))
-        for rank, other in enumerate(seeds):
-            if other != seeds[0]:
-                raise MismatchError(
-                    f"seed is {seeds[0]} on rank 0, but {other} on rank {rank}. "
-                    "The ranks build one model together, so give them one seed."
-                )
-        return pack(own)
-
-    return int(unpack(team.decide(pack(None if seed is None else own), rule)))
+    team.require_same(seed=None if seed is None else own)
+    return int(unpack(team.decide(b"", lambda _: pack(own))))
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch._compile import _disable_dynamo
 
-from shardstate.errors import InvalidError, UnsupportedError
+from shardstate.errors import UnsupportedError
 from shardstate.live import templates
 from shardstate.live.collector import gc_paused
 from shardstate.live.held import WHOLE, Held
@@ -18,6 +18,7 @@ from shardstate.live.move.leaves import Leaf, Leaves, first_tied, subclass_of
 from shardstate.live.move.survey import ALL, Kind, Survey
 from shardstate.live.move.wire import BUCKET_BYTES, Wire, as_device
 from shardstate.live.team import Group, join
+from shardstate.options import one_of
 from shardstate.tree.nodes import Node
 from shardstate.tree.paths import Keys
 
@@ -58,8 +59,7 @@ def gather(
     differentiable = torch.is_grad_enabled() and to is None
     # Under torch.func, every new tensor would otherwise be wrapped, and have no memory to fill.
     with torch._C._DisableFuncTorch(), torch.no_grad(), join(group, timeout, "gather") as team:
-        if reduce not in ("mean", "sum"):
-            raise InvalidError(f"reduce is {reduce!r}. Pass 'mean' or 'sum'.")
+        one_of("reduce", reduce, "mean", "sum")
         wire, asked, leaves = Wire(team, bucket_bytes), as_device(device), Leaves(tree)
         to = None if to is None else wire.check_member("to", to)
         tracked = {leaf for leaf in leaves.all if differentiable and _requires_grad(leaf)}

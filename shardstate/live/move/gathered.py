@@ -11,6 +11,7 @@ import torch
 
 from shardstate.errors import InvalidError, MismatchError
 from shardstate.live import scan
+from shardstate.live.bits import same_bits
 from shardstate.live.dtensors import is_dtensor
 from shardstate.live.held import WHOLE, Held
 from shardstate.live.move.exchange import Side, move
@@ -168,14 +169,9 @@ def _edits(
                 "so no edit was kept. Edit it in place."
             )
         # Plain tensors may differ by rank, as BatchNorm's statistics do, so only edits travel.
-        if at == first and (leaf.sharded or not _same_bits(leaf.value, held.local)):
+        if at == first and (leaf.sharded or not same_bits(leaf.value, held.local)):
             edits[at] = held
     return edits
-
-
-def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    x, y = (t.detach().resolve_conj().resolve_neg().unsqueeze(-1).view(torch.uint8) for t in (a, b))
-    return torch.equal(x, y.to(x.device))
 
 
 def _write_back(wire: Wire, moving: list[Leaf], edits: dict[int, Held]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch._compile import _disable_dynamo
 
-from shardstate.errors import InvalidError, MismatchError, UnsupportedError
+from shardstate.errors import MismatchError, UnsupportedError
 from shardstate.layout.box import Shape
 from shardstate.layout.mesh import Mesh, as_mesh
 from shardstate.layout.sharding import Sharding
@@ -25,6 +25,7 @@ from shardstate.live.move.wire import BUCKET_BYTES, Wire, as_device
 from shardstate.live.replicas import find_differing
 from shardstate.live.specs import spec_lookup
 from shardstate.live.team import Group, Team, join
+from shardstate.options import one_of
 from shardstate.tree.nodes import Node
 from shardstate.tree.paths import Keys, listing, show
 from shardstate.tree.values import pack, unpack
@@ -67,8 +68,8 @@ def shard(
     {'w': tensor([1., 1.])}
     """
     with torch.no_grad(), join(group, timeout, "shard") as team:
-        if replicas not in ("error", "trust"):
-            raise InvalidError(f"replicas is {replicas!r}. Pass 'error' or 'trust'.")
+        one_of("replicas", replicas, "error", "trust")
+        team.require_same(replicas=replicas)
         wire, asked, mesh = Wire(team, bucket_bytes), as_device(device), as_mesh(mesh)
         leaves, targets = Leaves(tree), Targets(wire)
         sharding_at = spec_lookup(specs, leaves.pure, mesh)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from shardstate.errors import InvalidError, MismatchError, RankError
 from shardstate.live import templates
 from shardstate.live.team import StoreGroup, Team
+from shardstate.options import whole_number
 from shardstate.tree.values import pack, unpack
 
 BUCKET_BYTES = 32 << 20
@@ -36,11 +37,7 @@ class Wire:
     """
 
     def __init__(self, team: Team, bucket_bytes: int = BUCKET_BYTES) -> None:
-        if not _is_int(bucket_bytes) or bucket_bytes < 0:
-            raise InvalidError(
-                f"bucket_bytes is {bucket_bytes!r}. Pass an int, or 0 for one leaf at a time."
-            )
-        self.team, self.bucket_bytes = team, int(bucket_bytes)
+        self.team, self.bucket_bytes = team, whole_number("bucket_bytes", bucket_bytes, 0)
         self.simulated = isinstance(team.group, StoreGroup)
         self.global_rank = team.rank if self.simulated else templates.global_rank()
         self.device = templates.CPU

@@ -17,6 +17,7 @@ from shardstate.errors import InvalidError, MismatchError, UnsupportedError
 from shardstate.live.team.call import Call
 from shardstate.live.team.groups import Group, chosen, resolve
 from shardstate.plan.copies import Ints
+from shardstate.text import brief
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
 
@@ -79,6 +80,19 @@ class Team:
             for digest, value in self._call.swap(uploads, wanted).items():
                 values[digest, len(value)] = value
         return [[(values.get(token, token), ranks) for token, ranks in tally] for tally in tallies]
+
+    def require_same(self, **options: object) -> None:
+        """Raise on every rank unless each of the options prints alike on all."""
+        told = self.share(*(repr(value).encode() for value in options.values()))
+        for name, distinct in zip(options, told, strict=True):
+            require_one(name, distinct)
+
+
+def require_one(name: str, distinct: list[tuple[bytes, Ints]]) -> None:
+    """`Team.require_same`, for a ``repr`` that was shared together with other things."""
+    if len(distinct) > 1:
+        first, other = (f"{brief(it.decode())} on rank {ranks[0]}" for it, ranks in distinct[:2])
+        raise MismatchError(f"{name} is {first}, but {other}. Pass the same on all ranks.")
 
 
 @contextmanager

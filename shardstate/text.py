@@ -1,0 +1,56 @@
+"""Sizes, counts, values and tables, as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def size(nbytes: int) -> str:
+    """
+    >>> size(1023), size(1536), size(3 << 30)
+    ('1023 B', '1.5 KiB', '3.0 GiB')
+    """
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 5)
+    return f"{nbytes / 1024**power:.1f} {'KMGTP'[power - 1]}iB" if power else f"{nbytes} B"
+
+
+def count(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+def brief(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def printed(value: Any) -> str:
+    try:
+        return repr(value)
+    except (ArithmeticError, RuntimeError, SystemError, ValueError):
+        # Python refuses to print an int of thousands of digits, and numpy some dates and texts.
+        return f"<{type(value).__name__}>"
+
+
+def escaped(text: str) -> str:
+    r"""``text`` with nothing in it that a terminal would obey.
+
+    >>> print(escaped("a\x1b[2Jb\n"))
+    a\x1b[2Jb\n
+    """
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
+    """``align`` has "<" or ">" for each column. A row's last cell widens no column to the left."""
+    cells = [list(map(escaped, row)) for row in rows]
+    widths = [0] * len(align)
+    for row in cells:
+        for at, cell in enumerate(row):
+            if at < len(row) - 1 or align[at] == ">":
+                widths[at] = min(max(widths[at], len(cell)), 80)
+    return [
+        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=False)).rstrip()
+        for row in cells
+    ]
