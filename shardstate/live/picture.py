@@ -65,9 +65,9 @@ def visualize(leaf: Any) -> str:
 
 
 def _layout_of(leaf: Any) -> tuple[Shape, Layout | None]:
-    if isinstance(getattr(leaf, "layout", None), Grid | Boxes):
+    if isinstance(getattr(leaf, "_layout", None), Grid | Boxes):
         # An inspected leaf that is stored for each rank has no one layout.
-        return leaf.shape, None if leaf.per_rank else leaf.layout
+        return leaf.shape, None if leaf.per_rank else leaf._layout
     if not isinstance(leaf, ARRAYS):
         raise UnsupportedError(
             f"visualize takes one tensor leaf, not a {type(leaf).__name__}. Pick one from the tree."
