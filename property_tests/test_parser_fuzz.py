@@ -111,7 +111,18 @@ def bounded_memory():
 
 
 WORDS = [*nodes.KINDS, *structure.REASONS, *structure._ATTRS, *format_reader.TAGS, *ITEMSIZE]
-WORDS += ["value", "by_rank", "hole", "grid", "boxes", "references", "__context__", "", ".."]
+WORDS += [
+    "value",
+    "by_rank",
+    "hole",
+    "grid",
+    "flat",
+    "boxes",
+    "references",
+    "__context__",
+    "",
+    "..",
+]
 WORDS += ["fuzz.Config", "fuzz.Color", "fuzz.Pair", "torch.sparse_coo", "torch.sparse_bsr"]
 WORDS += ["'|O'", "'<U0'", "'|V0'", "'<M8'", "'|b1'", "('<f4', (2,))", "[('a', '<i8')]", "'<U1'"]
 EDGES = [0, 1, 2, 3, 16, 65, 4096, 2**24, 2**31 - 1, 2**31, 2**55, 2**63 - 1, -1, -(2**63)]

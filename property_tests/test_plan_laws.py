@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import shardstate as ss
 from shardstate.layout import pieces
 from shardstate.layout.box import Box, flat_boxes, overlap
-from shardstate.layout.pieces import Boxes, Grid
+from shardstate.layout.pieces import Boxes, Grid, Owners
 from shardstate.live.held import views_of
 from shardstate.plan import streams, writers
 from shardstate.plan.copies import BLOCK_BYTES
@@ -237,3 +237,25 @@ def test_flat_boxes_are_the_run_in_order(data, shape):
     covered = [n for box in boxes for n in positions(shape)[box.slices()].flatten().tolist()]
     assert covered == list(range(start, stop))
     assert len(boxes) <= max(2 * len(shape) - 1, 1)
+
+
+@given(st.data(), shapes.filter(lambda shape: math.prod(shape) > 1))
+def test_flat_sizes_give_boxes_of_those_sizes_only_if_each_run_is_a_box(data, shape):
+    cuts = sorted(data.draw(st.sets(st.integers(1, math.prod(shape) - 1))))
+    runs = [
+        list(flat_boxes(shape, *run)) for run in itertools.pairwise([0, *cuts, math.prod(shape)])
+    ]
+    numels = np.diff([0, *cuts, math.prod(shape)])
+    found = Boxes.flat(shape, numels, Owners(range(len(runs))))
+    assert (found.numels() == numels).tolist() == [len(boxes) == 1 for boxes in runs]
+    boxes = list(itertools.chain(*runs))
+    assert Boxes.held(boxes, range(len(boxes)), len(shape)).is_flat(shape)
+
+
+@given(tilings().filter(lambda tiling: tiling[1]))
+def test_boxes_are_flat_only_if_they_follow_one_another(tiling):
+    shape, boxes = tiling
+    layout = Boxes.held(boxes, range(len(boxes)), len(shape))
+    order = torch.cat([positions(shape)[box.slices()].flatten() for box in sorted(set(boxes))])
+    if len(order) == math.prod(shape):
+        assert layout.is_flat(shape) == (order.tolist() == list(range(len(order))))

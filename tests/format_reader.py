@@ -122,7 +122,7 @@ class Checkpoint:
         dtype = getattr(torch, dtype)
         data, times_filled = np.zeros((*shape, dtype.itemsize), np.uint8), np.zeros(shape, int)
         writers = manifest["ranks"][layout[1]]
-        boxes = self._boxes(layout, len(shape), len(writers))
+        boxes = self._boxes(layout, shape, len(writers))
         for piece, (rank, box) in enumerate(zip(writers, boxes, strict=True)):
             if data[box].size:
                 stored = np.frombuffer(self.pieces[save][rank, number, piece], np.uint8)
@@ -137,12 +137,16 @@ class Checkpoint:
             return torch.empty(shape, dtype=dtype)
         return torch.frombuffer(bytearray(data.tobytes()), dtype=dtype).view(shape)
 
-    def _boxes(self, layout, n, count):
+    def _boxes(self, layout, shape, count):
         if layout[0] == "grid":
             sizes = [[size for size, times in runs for _ in range(times)] for runs in layout[2]]
             cuts = [itertools.pairwise(itertools.accumulate(dim, initial=0)) for dim in sizes]
             return list(itertools.product(*([slice(*cut) for cut in dim] for dim in cuts)))
-        kind, _, starts, stops = layout
+        if layout[0] == "flat":
+            runs = itertools.pairwise(itertools.accumulate(layout[2], initial=0))
+            ends = [np.unravel_index([start, stop - 1], shape) for start, stop in runs]
+            return [tuple(slice(first, last + 1) for first, last in box) for box in ends]
+        n, (kind, _, starts, stops) = len(shape), layout
         assert kind == "boxes"
         slices = list(map(slice, starts, stops))
         return [tuple(slices[i * n : (i + 1) * n]) for i in range(count)]

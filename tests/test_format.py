@@ -112,7 +112,9 @@ def test_boxes_replicas_and_per_rank_state_in_several_blobs_a_rank(tmp_path):
         rank = group.rank
         start, stop = [0, 2950, 6001, 9000][rank : rank + 2]
         piece = ss.Piece.from_flat(long.flatten()[start:stop], long.shape, start)
+        box = [np.s_[0:100, 0:40], np.s_[0:7, 40:90], np.s_[7:100, 40:90]][rank]
         tree = {"long": piece, "again": piece, "replicated": replicated}
+        tree["boxes"] = ss.Piece(long[box], long.shape, [part.start for part in box])
         tree |= {"own": ss.PerRank(own(rank)), "diverged": noise(3, seed=rank)}
         ss.save(tmp_path, tree | ({"stage": 5} if rank == 1 else {}), group=group)
 
@@ -121,10 +123,11 @@ def test_boxes_replicas_and_per_rank_state_in_several_blobs_a_rank(tmp_path):
         threads(3, save)
     found = Checkpoint(tmp_path)
     assert all(found.manifest["saves"][0]["rank"].count(rank) > 2 for rank in range(3))
-    assert {form[3][0] for form in found.manifest["forms"]} == {"grid", "boxes"}
+    assert {form[3][0] for form in found.manifest["forms"]} == {"grid", "flat", "boxes"}
     for rank in range(3):
-        expected = {"long": long, "again": long, "replicated": replicated, "own": own(rank)}
-        assert_equal(found.tree(rank), expected | {"diverged": noise(3, seed=rank), "stage": 5})
+        expected = {"long": long, "again": long, "replicated": replicated, "boxes": long}
+        expected |= {"own": own(rank), "diverged": noise(3, seed=rank), "stage": 5}
+        assert_equal(found.tree(rank), expected)
     ss.verify(tmp_path)
     assert_equal(ss.load(tmp_path, select="long"), {"long": long})
 

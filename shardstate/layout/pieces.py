@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardstate.layout.box import Box, Shape
+from shardstate.layout.box import Box, Shape, dense_strides
 
 Ints: TypeAlias = NDArray[np.int64]
 Runs: TypeAlias = tuple[tuple[int, int], ...]
@@ -195,6 +195,21 @@ class Boxes:
         firsts = firsts[: len(rows)]
         owners = Owners(rows[:, -1], np.diff(firsts, append=len(rows)))
         return Boxes(rows[firsts, :ndim], rows[firsts, ndim:-1], owners)
+
+    @staticmethod
+    def flat(shape: Shape, numels: Ints, owners: Owners) -> Boxes:
+        """Each piece reaches from the first to the last of the next ``numels[i]`` elements.
+
+        So it holds just those if they are a box, and another number of elements if not.
+        """
+        strides, sizes = np.array([dense_strides(shape), shape], np.int64)
+        ends = np.cumsum(numels)[:, None]
+        first, last = ((at // strides) % sizes for at in (ends - numels[:, None], ends - 1))
+        return Boxes(first, np.maximum(last + 1, first), owners)
+
+    def is_flat(self, shape: Shape) -> bool:
+        """Whether the pieces follow one another in the flattened array."""
+        return self == Boxes.flat(shape, self.numels(), self.owners)
 
     def simplest(self, shape: Shape) -> Layout:
         """The same layout as a grid, if the pieces are the cells of one in row-major order."""

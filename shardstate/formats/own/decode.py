@@ -225,6 +225,14 @@ def _layout(shape: Shape, kind: Any, owners: Owners, fields: list[Any]) -> Layou
         )
         _require(fits, f"a grid does not fit its shape {shape} or its {len(owners)} ranks")
         return grid
+    if kind == "flat":
+        [sizes] = fields
+        numels = _ints(sizes, MAX_BYTES, "flat sizes")
+        fits = len(sizes) == len(owners) and numels.all() and sum(sizes) == math.prod(shape)
+        _require(fits, f"flat pieces do not fit their shape {shape} or their {len(owners)} ranks")
+        boxes = Boxes.flat(shape, numels, owners)
+        _require((boxes.numels() == numels).all(), f"a flat piece is no box of its shape {shape}")
+        return boxes
     _require(kind == "boxes", f"unknown layout {str(kind)[:40]!r}")
     starts, stops = (_ints(f, MAX_BYTES, "boxes").reshape(len(owners), len(shape)) for f in fields)
     _require(((starts < stops) & (stops <= shape)).all(), f"a box lies outside its shape {shape}")

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardstate.errors import InvalidError
 from shardstate.formats.own.manifest import MAX_BYTES, MAX_STORED_DIMS, Manifest, within_limits
-from shardstate.layout.pieces import Grid, Layout
+from shardstate.layout.pieces import Grid
+from shardstate.plan.catalog import Form
 from shardstate.plan.copies import BLOCK_BYTES, Ints
 from shardstate.tree import structure
 
@@ -31,11 +32,14 @@ def encode(manifest: Manifest) -> bytes:
 
     numbers: dict[object, int] = {}
 
-    def layout(of: Layout) -> list[Any]:
+    def layout(form: Form) -> list[Any]:
+        of = form.layout
         if of.owners not in numbers:
             numbers[of.owners] = ranks(of.owners.ranks)
         if isinstance(of, Grid):
             return ["grid", numbers[of.owners], of.runs]
+        if of.is_flat(form.shape):
+            return ["flat", numbers[of.owners], of.numels().tolist()]
         return ["boxes", numbers[of.owners], of.starts.ravel().tolist(), of.stops.ravel().tolist()]
 
     catalog, origins = manifest._catalog, manifest._origins
@@ -53,7 +57,7 @@ def encode(manifest: Manifest) -> bytes:
         "world_size": manifest.world_size,
         "metadata": manifest._metadata,
         "tree": structure.encode(manifest._tree, ranks),
-        "forms": [[f.shape, f.dtype, f.numpy, layout(f.layout)] for f in catalog.forms],
+        "forms": [[f.shape, f.dtype, f.numpy, layout(f)] for f in catalog.forms],
         "arrays": catalog.form_of.tolist(),
         "ranks": [listed.tolist() for _, listed in rank_lists.values()],
         "block_bytes": BLOCK_BYTES,
