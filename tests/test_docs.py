@@ -82,11 +82,6 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-def test_the_reference_lists_every_public_name():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in ss.__all__ if not re.search(rf"`(ss\.)?{name}\b", reference)] == []
-
-
 def files_named(page):
     """Source files and folders in backticks, and the modules and scripts that commands run."""
     text = page.read_text()

@@ -23,6 +23,7 @@ _STRATEGIES = {
 }
 
 if not _typing.TYPE_CHECKING:
+    __all__ = sorted(["Ranks", "World", "assert_equal", *_STRATEGIES])
 
     def __getattr__(name):
         if name not in _STRATEGIES:
@@ -30,4 +31,4 @@ if not _typing.TYPE_CHECKING:
         return getattr(_importlib.import_module(f"{__name__}.{_STRATEGIES[name]}"), name)
 
     def __dir__():
-        return sorted(["Ranks", "World", "assert_equal", *_STRATEGIES])
+        return __all__
