@@ -68,6 +68,8 @@ CRC_TARGET inline uint64_t add_word(uint64_t crc, uint64_t word) {
   return _mm_crc32_u64(crc, word);
 }
 
+bool has_crc_instruction() { return __builtin_cpu_supports("sse4.2"); }
+
 #elif defined(__aarch64__)
 #if defined(__clang__)
 #define CRC_TARGET __attribute__((target("crc")))
@@ -91,20 +93,33 @@ bool has_crc_instruction() {
 }
 #endif
 
+constexpr int kLanes = 4;
+constexpr int64_t kGroupBytes = kLanes * kBlockBytes;
+constexpr int64_t kLineBytes = 64;
+
 #ifdef CRC_TARGET
-// The instruction takes three cycles but can start every cycle, so run several blocks at once.
-CRC_TARGET void crc_instruction(const char* data, int64_t nbytes, uint32_t* checksums) {
-  constexpr int kLanes = 4;
-  int64_t at = 0;
-  for (; at + kLanes * kBlockBytes <= nbytes; at += kLanes * kBlockBytes) {
+// The instruction takes three cycles but can start every cycle, so run a group of blocks at once.
+// Meanwhile, call `beside(offset)` for each line of a group, front to back.
+template <typename Beside>
+CRC_TARGET void crc_groups(const char* data, int64_t nbytes, uint32_t* checksums, Beside beside) {
+  for (int64_t at = 0; at < nbytes; at += kGroupBytes) {
     uint64_t crcs[kLanes] = {~0u, ~0u, ~0u, ~0u};
-    for (int64_t i = at; i < at + kBlockBytes; i += 8) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        crcs[lane] = add_word(crcs[lane], load_word(data + i + lane * kBlockBytes));
+    for (int64_t i = 0; i < kBlockBytes; i += kLineBytes / kLanes) {
+      beside(at + i * kLanes);
+      for (int64_t word = 0; word < kLineBytes / kLanes; word += 8) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          crcs[lane] = add_word(crcs[lane], load_word(data + at + lane * kBlockBytes + i + word));
+        }
       }
     }
     for (uint64_t crc : crcs) *checksums++ = ~uint32_t(crc);
   }
+}
+
+CRC_TARGET void crc_instruction(const char* data, int64_t nbytes, uint32_t* checksums) {
+  int64_t at = nbytes / kGroupBytes * kGroupBytes;
+  crc_groups(data, at, checksums, [](int64_t) {});
+  checksums += at / kBlockBytes;
   while (at < nbytes) {
     const int64_t end = std::min(at + kBlockBytes, nbytes);
     uint64_t crc = ~0u;
@@ -133,7 +148,6 @@ FOLD_TARGET inline __m512i fold(__m512i earlier, __m512i later) {
 
 // Fold each block down to 64 bytes with the same CRC, and give those to the CRC instruction.
 FOLD_TARGET void crc_folding(const char* data, int64_t nbytes, uint32_t* checksums) {
-  constexpr int kLanes = 4;
   for (; nbytes >= kBlockBytes; data += kBlockBytes, nbytes -= kBlockBytes) {
     __m512i lanes[kLanes];
     for (int i = 0; i < kLanes; ++i) lanes[i] = _mm512_loadu_si512(data + 64 * i);
@@ -163,7 +177,7 @@ struct Paths {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) {
       items[count++] = {"vpclmulqdq", crc_folding};
     }
-    if (__builtin_cpu_supports("sse4.2")) items[count++] = {"sse4.2", crc_instruction};
+    if (has_crc_instruction()) items[count++] = {"sse4.2", crc_instruction};
 #elif defined(__aarch64__)
     if (has_crc_instruction()) items[count++] = {"armv8", crc_instruction};
 #endif
@@ -171,7 +185,53 @@ struct Paths {
   }
 };
 
+// Copy `source`, and checksum `data`, which is either side. The copy stays `lead` bytes ahead, and
+// `copy_line` moves what lies between its ends.
+template <typename CopyLine>
+void copy_with_crc(const char* source, char* destination, int64_t nbytes, const char* data,
+                   uint32_t* checksums, int64_t lead, [[maybe_unused]] CopyLine copy_line) {
+  lead = std::min(lead, nbytes);
+  std::memcpy(destination, source, lead);
+  int64_t done = 0;
+#ifdef CRC_TARGET
+  if (has_crc_instruction()) {
+    done = (nbytes - lead) / kGroupBytes * kGroupBytes;
+    crc_groups(data, done, checksums,
+               [=](int64_t at) { copy_line(source + lead + at, destination + lead + at); });
+  }
+#endif
+  std::memcpy(destination + lead + done, source + lead + done, nbytes - lead - done);
+  crc_blocks(data + done, nbytes - done, checksums + done / kBlockBytes);
+}
+
 }  // namespace
+
+void copy_in_with_crc(const char* source, char* destination, int64_t nbytes, uint32_t* checksums) {
+  const auto copy_line = [](const char* from, char* to) {
+    // The CPU's own prefetching stops at each page's end.
+    __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(from) + kBlockBytes));
+    std::memcpy(to, from, kLineBytes);
+  };
+  copy_with_crc(source, destination, nbytes, destination, checksums, kGroupBytes, copy_line);
+}
+
+void copy_out_with_crc(const char* source, char* destination, int64_t nbytes, uint32_t* checksums) {
+  const auto copy_line = [](const char* from, char* to) {
+#if defined(__x86_64__)
+    for (int64_t at = 0; at < kLineBytes; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+#else
+    std::memcpy(to, from, kLineBytes);
+#endif
+  };
+  const int64_t to_line = -uintptr_t(destination) % kLineBytes;
+  copy_with_crc(source, destination, nbytes, source, checksums, to_line, copy_line);
+#if defined(__x86_64__)
+  _mm_sfence();  // Streaming stores are not ordered with the rest.
+#endif
+}
 
 const CrcPath* crc_path(int64_t index) {
   static const Paths paths;

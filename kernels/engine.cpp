@@ -34,10 +34,19 @@ uint32_t* checksums_at(const Segment& segment, int64_t position) {
   return segment.checksums + (position - segment.begin) / kBlockBytes;
 }
 
-// The part of `window` that starts at `begin`, up to a step long.
-Window step_of(const Job& job, Window window, int64_t begin) {
-  return {window.data + (begin - window.begin), begin,
-          std::min(begin + job.step_bytes, window.end)};
+// Cut a window of staging memory into parts of at most a step, and call `visit(part, memory)` on
+// each until it fails. `memory` is where the part lies in a tensor if it is one run, or else null.
+template <typename Visit>
+Outcome for_each_part(const Job& job, const Table& table, Window window, Visit visit) {
+  Outcome outcome{};
+  for (int64_t at = window.begin; at < window.end && outcome.status == Status::kOk;) {
+    const Window run = table.find_run(at, std::min(at + job.step_bytes, window.end));
+    const int64_t end = run.begin > at ? run.begin : run.end;
+    const Window part{window.data + (at - window.begin), at, end};
+    outcome = visit(part, run.begin > at ? nullptr : run.data);
+    at = end;
+  }
+  return outcome;
 }
 
 // Direct I/O saves a copy and leaves fsync nothing to write, but it has no read-ahead and
@@ -100,62 +109,53 @@ Outcome write_job(const Job& job) {
   const Table table(job, Direction::kGather);
   return run_on_files(job, Direction::kGather, [&](int64_t index, const File& file, Window window) {
     const Segment& segment = job.segments[index];
-    // Contiguous rows are staged too. If a tensor changes meanwhile, the checksums are still
-    // those of the bytes in the file.
-    for (int64_t at = window.begin; at < window.end; at += job.step_bytes) {
-      const Window step = step_of(job, window, at);
-      table.gather(step);
-      crc_blocks(step.data, step.size(), checksums_at(segment, at));
-    }
+    // Runs are staged too. If a tensor changes meanwhile, the checksums are still those of the
+    // bytes in the file.
+    for_each_part(job, table, window, [&](Window part, const char* memory) {
+      uint32_t* checksums = checksums_at(segment, part.begin);
+      if (memory) {
+        copy_in_with_crc(memory, part.data, part.size(), checksums);
+      } else {
+        table.gather(part);
+        crc_blocks(part.data, part.size(), checksums);
+      }
+      return Outcome{};
+    });
     const int error = file.write(window.data, window.size(), window.begin - segment.begin).error;
     return error ? Outcome{Status::kFileError, index, window.begin, error} : Outcome{};
   });
 }
 
-// The position of the first block that fails its checksum, or the window's end.
-int64_t first_damaged(const Segment& segment, Window window) {
-  if (!segment.checksums) return window.end;
-  constexpr int64_t kBatch = 16;
-  uint32_t found[kBatch];
-  for (int64_t at = window.begin; at < window.end; at += kBatch * kBlockBytes) {
-    const int64_t nbytes = std::min(kBatch * kBlockBytes, window.end - at);
-    crc_blocks(window.data + (at - window.begin), nbytes, found);
-    const uint32_t* expected = checksums_at(segment, at);
-    for (int64_t i = 0; i * kBlockBytes < nbytes; ++i) {
-      if (found[i] != expected[i]) return at + i * kBlockBytes;
-    }
+// Verify a part of the stream and hand it to its rows. Returns the position of the first block
+// that fails its checksum, or the part's end.
+int64_t deliver(const Table& table, const Segment& segment, Window part, char* memory) {
+  uint32_t found[kMaxStepBytes / kBlockBytes];
+  if (memory) {
+    prefault(memory, part.size());
+    copy_out_with_crc(part.data, memory, part.size(), found);
+  } else {
+    if (segment.checksums) crc_blocks(part.data, part.size(), found);
+    table.transfer(part);
   }
-  return window.end;
-}
-
-// Read a window straight into the one tensor that wants it, which saves a copy. Any failure is
-// left for the staged read to judge: here, a write to an overlapping tensor looks like damage.
-bool read_in_place(const Table& table, const Segment& segment, const File& file, Window window) {
-  // Tensors are not aligned for direct I/O.
-  window.data = file.direct() ? nullptr : table.sole_run(window.begin, window.end);
-  if (!window.data) return false;
-  prefault(window.data, window.size());
-  const Transfer got = file.read(window.data, window.size(), window.begin - segment.begin);
-  return got.nbytes == window.size() && first_damaged(segment, window) == window.end;
+  for (int64_t i = 0; segment.checksums && i * kBlockBytes < part.size(); ++i) {
+    if (found[i] != checksums_at(segment, part.begin)[i]) return part.begin + i * kBlockBytes;
+  }
+  return part.end;
 }
 
 Outcome read_job(const Job& job) {
   const Table table(job, Direction::kScatter);
   const auto move = [&](int64_t index, const File& file, Window window) -> Outcome {
     const Segment& segment = job.segments[index];
-    if (read_in_place(table, segment, file, window)) return {};
     const Transfer got = file.read(window.data, window.size(), window.begin - segment.begin);
     if (got.error) return {Status::kFileError, index, window.begin, got.error};
     if (got.nbytes < window.size()) {
       return {Status::kShort, index, window.begin + got.nbytes / kBlockBytes * kBlockBytes, 0};
     }
-    for (int64_t at = window.begin; at < window.end; at += job.step_bytes) {
-      const Window step = step_of(job, window, at);
-      const int64_t damaged = first_damaged(segment, step);
-      if (damaged < step.end) return {Status::kDamaged, index, damaged, 0};
-      table.transfer(step);
-    }
-    return {};
+    return for_each_part(job, table, window, [&](Window part, char* memory) {
+      const int64_t damaged = deliver(table, segment, part, memory);
+      return damaged < part.end ? Outcome{Status::kDamaged, index, damaged, 0} : Outcome{};
+    });
   };
   return run_on_files(job, Direction::kScatter, move);
 }
@@ -166,14 +166,13 @@ Outcome checksum_job(const Job& job) {
   for (int64_t i = 0; i < job.span_count; ++i) add_tasks(job, job.spans[i], tasks);
   return run_tasks(tasks, job.threads, job.step_bytes, job.progress, [&](Span task, char* staging) {
     const Segment& segment = job.segments[task.segment];
-    for (int64_t at = task.begin; at < task.end;) {
-      Window window = table.find_contiguous(at, std::min(at + job.step_bytes, task.end));
-      if (window.begin > at) {
-        window = {staging, at, window.begin};
-        table.gather(window);
-      }
-      crc_blocks(window.data, window.size(), checksums_at(segment, at));
-      at = window.end;
+    for (int64_t at = task.begin; at < task.end; at += job.step_bytes) {
+      const Window step{staging, at, std::min(at + job.step_bytes, task.end)};
+      for_each_part(job, table, step, [&](Window part, const char* memory) {
+        if (!memory) table.gather(part);
+        crc_blocks(memory ? memory : part.data, part.size(), checksums_at(segment, part.begin));
+        return Outcome{};
+      });
     }
     return Outcome{};
   });

@@ -8,10 +8,12 @@
 namespace shardstate {
 
 // Raise this, here and in library.py, whenever the meaning of anything in this file changes.
-constexpr int64_t kAbiVersion = 1;
+constexpr int64_t kAbiVersion = 2;
 
 // Bytes under one checksum. It is also the alignment that direct I/O is given.
 constexpr int64_t kBlockBytes = 4096;
+
+constexpr int64_t kMaxStepBytes = 1 << 20;
 
 // A file that holds the stream from byte `begin` on. Below 0, the file has that much before it.
 struct Segment {
@@ -41,7 +43,7 @@ struct Job {
   int64_t span_count;
   int64_t* progress;  // Bytes done so far, and a flag that asks to stop.
   int64_t threads;
-  int64_t step_bytes;  // How much to handle at a time; a multiple of kBlockBytes.
+  int64_t step_bytes;  // How much to handle at a time: whole blocks, at most kMaxStepBytes.
 };
 
 // A table for the CUDA copy kernel. The caller sets the first four fields.

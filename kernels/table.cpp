@@ -43,6 +43,7 @@ void Table::add(const int64_t* descriptor, int64_t dims) {
     }
   }
   std::reverse(dims_.begin() + row.first_dim, dims_.end());
+  if (!gathering && !row.dim_count) prefer_huge_pages(row.memory, row.run_bytes);
   rows_.push_back(row);
 }
 
@@ -79,20 +80,18 @@ void Table::copy_rows(Window window, Copy copy) const {
   }
 }
 
-Window Table::find_contiguous(int64_t begin, int64_t end) const {
+Window Table::find_run(int64_t begin, int64_t end) const {
+  constexpr int64_t kLongBytes = 8 * kBlockBytes;
   for (auto row = first_past(begin); row != rows_.end() && row->begin < end; ++row) {
-    const int64_t low = (std::max(begin, row->begin) + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
-    const int64_t high = std::min(end, row->end) / kBlockBytes * kBlockBytes;
-    if (row->dim_count == 0 && low < high) return {row->memory + (low - row->begin), low, high};
+    if (row->dim_count || row->run_bytes < kLongBytes) continue;
+    const int64_t earlier = row == rows_.begin() ? 0 : row[-1].reach;
+    const int64_t later = row + 1 == rows_.end() ? end : row[1].begin;
+    const int64_t low =
+        (std::max({begin, row->begin, earlier}) + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
+    const int64_t high = std::min({end, row->end, later}) / kBlockBytes * kBlockBytes;
+    if (low < high) return {row->memory + (low - row->begin), low, high};
   }
   return {nullptr, end, end};
-}
-
-char* Table::sole_run(int64_t begin, int64_t end) const {
-  const auto row = first_past(begin);
-  if (row == rows_.end() || row->dim_count || row->begin > begin || row->end < end) return nullptr;
-  if (row + 1 != rows_.end() && row[1].begin < end) return nullptr;
-  return row->memory + (begin - row->begin);
 }
 
 // The first row that ends after `position`.

@@ -34,13 +34,9 @@ class Table {
   // Add to `boxes` the copies that `transfer` would make.
   void list(Window window, Boxes& boxes) const;
 
-  // The first whole blocks of [begin, end) that lie in memory just as they do in the stream.
-  // If there are none, an empty window at `end`.
-  Window find_contiguous(int64_t begin, int64_t end) const;
-
-  // Where [begin, end) lies in memory, if it is one run of one row and no other row wants any
-  // of it. Otherwise null.
-  char* sole_run(int64_t begin, int64_t end) const;
+  // The first long run of whole blocks in [begin, end) that lies in memory just as it does in the
+  // stream, and that no other row wants any of. If there is none, an empty window at `end`.
+  Window find_run(int64_t begin, int64_t end) const;
 
  private:
   // A descriptor with as few dims as possible. With none, it is a single run.

@@ -22,11 +22,10 @@ class Staging {
  public:
   explicit Staging(int64_t nbytes) {
     if (nbytes == 0) return;
-    constexpr int64_t kHugePage = 2 << 20;
-    const int64_t alignment = nbytes >= kHugePage ? kHugePage : kBlockBytes;
+    const int64_t alignment = nbytes >= kHugePageBytes ? kHugePageBytes : kBlockBytes;
     if (posix_memalign(&data_, alignment, nbytes) != 0) throw std::bad_alloc();
     // A huge page goes to the device as one piece, and not as 512.
-    if (alignment == kHugePage) prefer_huge_pages(data_, nbytes);
+    prefer_huge_pages(data(), nbytes);
   }
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;

@@ -189,6 +189,18 @@ def read_tables(draw):
 
 
 @st.composite
+def long_runs(draw, *, reading):
+    """Rows that are copied and checksummed in one loop. In a read, some overlap."""
+    rows, end = [], 0
+    for _ in range(draw(st.integers(1, 3))):
+        position = max(end + draw(st.integers(-60_000 * reading, 5000)), 0)
+        nbytes, offset = draw(st.integers(30_000, 120_000)), draw(st.integers(0, 63))
+        rows.append(Row(torch.uint8, [nbytes], [1], [1], position, offset, 0, 0, False))
+        end = max(end, position + nbytes)
+    return rows, end
+
+
+@st.composite
 def cuts(draw, nbytes):
     """The extents of some segments that make up the stream."""
     blocks = draw(st.lists(st.integers(0, max(nbytes - 1, 0) // BLOCK_BYTES), max_size=3))
@@ -196,7 +208,7 @@ def cuts(draw, nbytes):
 
 
 tunings = st.tuples(
-    st.sampled_from([1, 2, 3, 8]), st.sampled_from([1, 1, 3, 64]), st.sampled_from([1, 3, 4096])
+    st.sampled_from([1, 2, 3, 8]), st.sampled_from([1, 3, 9, 64]), st.sampled_from([1, 3, 4096])
 )
 
 

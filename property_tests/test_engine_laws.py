@@ -13,6 +13,7 @@ from property_tests.copy_tables import (
     buffers_of,
     cuts,
     files,
+    long_runs,
     naive_checksums,
     needed_ranges,
     read_tables,
@@ -30,8 +31,8 @@ from shardstate.errors import InvalidError
 from shardstate.plan.copies import BLOCK_BYTES
 
 
-@seeded
-@given(write_tables(), tunings, st.data())
+@settings(seeded, max_examples=220)
+@given(write_tables() | long_runs(reading=False), tunings, st.data())
 def test_write_and_checksum_match_the_oracle(table, tuning, data):
     rows, nbytes = table
     extents = data.draw(cuts(nbytes))
@@ -55,8 +56,8 @@ def test_write_and_checksum_match_the_oracle(table, tuning, data):
             assert engine.checksum(nbytes, copies, buffers, Progress()).tolist() == expected
 
 
-@seeded
-@given(read_tables(), tunings, st.data())
+@settings(seeded, max_examples=220)
+@given(read_tables() | long_runs(reading=True), tunings, st.data())
 def test_read_matches_the_oracle_and_touches_nothing_else(table, tuning, data):
     rows, nbytes = table
     extents = data.draw(cuts(nbytes))
