@@ -1,0 +1,1 @@
+"""The comparison that ``python -m benchmarks`` runs."""

@@ -1,0 +1,79 @@
+"""Who takes part, and how often."""
+
+import contextlib
+import importlib.metadata
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks.common import take_turns
+from benchmarks.suite import peers
+from benchmarks.suite.limits import Raw
+from benchmarks.suite.work import heap_frozen
+
+# A name is a family, and perhaps a comma and its settings. With it goes the package it needs.
+CONTENDERS = {
+    "shardstate": ("shardstate", peers.Shardstate),
+    "shardstate, cooperative": ("shardstate", partial(peers.Shardstate, cooperative=True)),
+    "shardstate, trust": ("shardstate", partial(peers.Shardstate, replicas="trust")),
+    "raw, buffered": ("torch", Raw),
+    "raw, direct": ("torch", partial(Raw, direct=True)),
+    "DCP": ("torch", peers.DCP),
+    "DCP, tuned": ("torch", peers.TunedDCP),
+    "DCP, safetensors": ("safetensors", peers.SafetensorsDCP),
+    "safetensors": ("safetensors", partial(peers.Safetensors, "mmap")),
+    "safetensors, pread": ("safetensors", partial(peers.Safetensors, "pread")),
+    "torch.save": ("torch", partial(peers.TorchSave, tuned=False)),
+    "torch.save, tuned": ("torch", partial(peers.TorchSave, tuned=True)),
+    "torch-checkpointing": ("torch-checkpointing", peers.TorchCheckpointing),
+    "TorchSnapshot": ("torchsnapshot", partial(peers.TorchSnapshot, batching=True)),
+    "TorchSnapshot, unbatched": ("torchsnapshot", partial(peers.TorchSnapshot, batching=False)),
+    "Orbax": ("orbax-checkpoint", peers.Orbax),
+    "Orbax, no OCDBT": ("orbax-checkpoint", partial(peers.Orbax, ocdbt=False)),
+}
+
+
+def family(name):
+    return name.partition(",")[0]
+
+
+def is_peer(name):
+    return family(name) not in ("shardstate", "raw")
+
+
+def versions():
+    """The version of each package, or None if it is absent."""
+    found = dict.fromkeys(package for package, _ in CONTENDERS.values())
+    for package in found:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+@dataclass(frozen=True)
+class Settings:
+    disk: Path
+    tmpfs: Path
+    contenders: list[str]
+    repeats: int
+    patience: float
+    """A peer gets no more turns at a contest once they have taken this many seconds."""
+    scale: float
+
+    def contest(self, turn, names, repeats=1):
+        """Run ``turn(name, contender)`` for those of ``names`` that take part.
+
+        ``repeats`` multiplies the number of rounds.
+        """
+
+        def has_had_enough(name, turns):
+            seconds = sum(it for turn in turns for key, it in turn.items() if "." not in key)
+            return is_peer(name) and seconds > self.patience
+
+        with contextlib.ExitStack() as stack:
+            field = {name: CONTENDERS[name][1]() for name in names if name in self.contenders}
+            for contender in field.values():
+                stack.callback(contender.close)
+            stack.enter_context(heap_frozen())
+            rounds = self.repeats * repeats
+            return take_turns(lambda name: turn(name, field[name]), field, rounds, has_had_enough)

@@ -1,0 +1,326 @@
+"""shardstate and its peers, behind one set of verbs. Some lack a verb or two.
+
+Every ``save`` ends on stable storage, and every load in tensors that are in memory of their own.
+``save_async`` returns once the state may be edited, with a function that waits for the write.
+"""
+
+import contextlib
+import logging
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed._state_dict_utils import _create_cpu_state_dict
+from torch.utils.serialization import config as torch_save_config
+
+import shardstate as ss
+from benchmarks.common import cores
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
+warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def threads():
+    """This rank's share of the cores."""
+    return max(cores() // world_size(), 1)
+
+
+def sync(folder):
+    for path in (*folder.rglob("*"), folder, folder.parent):
+        fd = os.open(path, os.O_RDONLY)
+        os.fsync(fd)
+        os.close(fd)
+
+
+def copy_into(state, loaded):
+    torch._foreach_copy_(list(state.values()), [loaded[name] for name in state])
+
+
+def cloned(mapped):
+    return {name: tensor.clone() for name, tensor in mapped.items()}
+
+
+@contextlib.contextmanager
+def zip_checksums(wanted):
+    """Whether ``torch.save`` computes CRCs. Its public switch reaches only the calling thread."""
+    setting = torch_save_config._config["save.compute_crc32"]
+    before, setting.default = setting.default, wanted
+    try:
+        yield
+    finally:
+        setting.default = before
+
+
+class Contender:
+    """Has ``save`` and ``load_into``, and perhaps ``load``, ``load_leaf`` and ``save_async``."""
+
+    def close(self):
+        pass
+
+
+class Shardstate(Contender):
+    def __init__(self, replicas="keep", cooperative=None):
+        self.replicas, self.cooperative = replicas, cooperative
+
+    def save(self, folder, state):
+        ss.save(folder, state, replicas=self.replicas)
+
+    def save_async(self, folder, state):
+        return ss.save_async(folder, state).result
+
+    def load_into(self, folder, state):
+        ss.load_into(folder, state, cooperative=self.cooperative)
+
+    def load(self, folder, like):
+        return ss.load(folder)
+
+    def load_leaf(self, folder, name, like):
+        return ss.load(folder, select=name)[name]
+
+
+class DCP(Contender):
+    """With its defaults. It syncs its files itself."""
+
+    def save(self, folder, state):
+        dcp.save(state, checkpoint_id=folder, no_dist=world_size() == 1)
+
+    def save_async(self, folder, state):
+        return dcp.async_save(state, checkpoint_id=folder, no_dist=world_size() == 1).result
+
+    def reader(self, folder):
+        return dcp.FileSystemReader(folder)
+
+    def load_into(self, folder, state):
+        dcp.load(state, storage_reader=self.reader(folder), no_dist=world_size() == 1)
+
+    def load(self, folder, like):
+        self.load_into(folder, new := {name: torch.empty_like(it) for name, it in like.items()})
+        return new
+
+    def load_leaf(self, folder, name, like):
+        return self.load(folder, {name: like})[name]
+
+
+class TunedDCP(DCP):
+    """A thread for each core, cached plans, no CRCs, and staging memory that is used again."""
+
+    staged = None
+
+    def save(self, folder, state):
+        writer = dcp.FileSystemWriter(folder, thread_count=threads())
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        with zip_checksums(False):
+            dcp.save(state, storage_writer=writer, planner=planner, no_dist=world_size() == 1)
+
+    def save_async(self, folder, state):
+        writer = dcp.FileSystemWriter(folder, thread_count=threads(), cache_staged_state_dict=True)
+        # The writer would pin the cache that it made itself, and that takes a GPU.
+        writer.state_dict_cache = self.staged = self.staged or _create_cpu_state_dict(state)
+        return dcp.async_save(state, storage_writer=writer, no_dist=world_size() == 1).result
+
+
+class SafetensorsDCP(DCP):
+    """DCP's Hugging Face files, one for each thread. They hold only tensors, and are mapped."""
+
+    save_async = None
+
+    def __init__(self):
+        import safetensors  # noqa: F401
+
+    def save(self, folder, state):
+        files = {name: 1 + number % threads() for number, name in enumerate(state)}
+        writer = dcp.HuggingFaceStorageWriter(str(folder), files, threads(), save_distributed=True)
+        planner = dcp.DefaultSavePlanner(enable_plan_caching=False)
+        dcp.save(state, storage_writer=writer, planner=planner, no_dist=world_size() == 1)
+
+    def reader(self, folder):
+        return dcp.HuggingFaceStorageReader(str(folder), threads())
+
+
+class Safetensors(Contender):
+    def __init__(self, backend):
+        import safetensors.torch
+
+        self.library, self.backend = safetensors, backend
+
+    def save(self, folder, state):
+        self.library.torch.save_file(state, folder / "state")
+        sync(folder)
+
+    def _read(self, folder):
+        return self.library.torch.load_file(folder / "state", backend=self.backend)
+
+    def load_into(self, folder, state):
+        copy_into(state, self._read(folder))
+
+    def load(self, folder, like):
+        return cloned(self._read(folder)) if self.backend == "mmap" else self._read(folder)
+
+    def load_leaf(self, folder, name, like):
+        with self.library.safe_open(folder / "state", "pt", backend=self.backend) as file:
+            return file.get_tensor(name).clone()
+
+
+class TorchSave(Contender):
+    """Tuned, it computes no CRCs and maps its file."""
+
+    def __init__(self, tuned):
+        self.tuned = tuned
+
+    def save(self, folder, state):
+        with zip_checksums(not self.tuned):
+            torch.save(state, folder / "state")
+        sync(folder)
+
+    def _read(self, folder):
+        return torch.load(folder / "state", mmap=self.tuned, weights_only=not self.tuned)
+
+    def load_into(self, folder, state):
+        copy_into(state, self._read(folder))
+
+    def load(self, folder, like):
+        return cloned(self._read(folder)) if self.tuned else self._read(folder)
+
+    def load_leaf(self, folder, name, like):
+        return self._read(folder)[name].clone()
+
+
+class TorchCheckpointing(Contender):
+    """An item, and so a file and a writing thread, for each core. No CRCs."""
+
+    def __init__(self):
+        import torch_checkpointing
+
+        self.library, self.managers = torch_checkpointing, {}
+
+    def _manager(self, saver, **options):
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        if saver not in self.managers:
+            writer = self.library.CheckpointWriterConfig(file_write_max_threads=threads())
+            self.managers[saver] = self.library.CheckpointManager.Config(
+                save=saver(writer_config=writer, **options),
+                # Its direct writes are not aligned, which ext4 and XFS refuse.
+                storage_config=LocalFileSystemStorageConfig(use_direct_io=False),
+            ).build()
+        return self.managers[saver]
+
+    def _blocking(self):
+        return self._manager(self.library.SyncCheckpointSaverConfig)
+
+    def _items(self, state):
+        leaves = sorted(state.items(), key=lambda leaf: leaf[1].nbytes)
+        return {f"part{n}": dict(leaves[n :: threads()]) for n in range(threads())}
+
+    def save(self, folder, state):
+        with zip_checksums(False):
+            self._blocking().save(str(folder / "state"), self._items(state))
+        sync(folder)
+
+    def save_async(self, folder, state):
+        staging = self.library.CheckpointStagerConfig(use_async_staging=False)
+        manager = self._manager(self.library.AsyncCheckpointSaverConfig, staging_config=staging)
+        future = manager.save(str(folder / "state"), self._items(state))
+        with manager.lock():
+            return future.result
+
+    def load_into(self, folder, state):
+        self._blocking().load(folder / "state", into=self._items(state))
+
+    def load(self, folder, like):
+        items = self._blocking().load(folder / "state", into=dict.fromkeys(self._items({})))
+        return {name: leaf for item in items.values() for name, leaf in item.items()}
+
+    def close(self):
+        for manager in self.managers.values():
+            manager.close()
+
+
+class TorchSnapshot(Contender):
+    """With batching, small tensors share files, at the price of a copy."""
+
+    def __init__(self, batching):
+        import torchsnapshot
+
+        self.library, self.batching = torchsnapshot, batching
+
+    def _settings(self):
+        return self.library.knobs.override_is_batching_disabled(not self.batching)
+
+    def _items(self, state):
+        return {"state": self.library.StateDict(state)}
+
+    def save(self, folder, state):
+        with self._settings():
+            self.library.Snapshot.take(str(folder), self._items(state))
+        sync(folder)
+
+    def save_async(self, folder, state):
+        # Without a process group, it would start a store that listens on every interface.
+        assert dist.is_initialized()
+        with self._settings():
+            return self.library.Snapshot.async_take(str(folder), self._items(state)).wait
+
+    def load_into(self, folder, state):
+        with self._settings():
+            self.library.Snapshot(str(folder)).restore(self._items(state))
+
+    load = DCP.load
+
+    def load_leaf(self, folder, name, like):
+        snapshot = self.library.Snapshot(str(folder))
+        return snapshot.read_object(f"0/state/{name}", torch.empty_like(like))
+
+
+class Orbax(Contender):
+    """On numpy views of the tensors, uncompressed. TensorStore syncs the data itself."""
+
+    def __init__(self, ocdbt=True):
+        os.environ |= {"JAX_PLATFORMS": "cpu", "ENABLE_ORBAX_PROMETHEUS_TELEMETRY": "false"}
+        import numpy
+        import orbax.checkpoint as ocp
+
+        logging.getLogger("absl").setLevel(logging.ERROR)
+
+        def handler(copies):
+            arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=copies)
+            registry = ocp.type_handlers.create_type_handler_registry((numpy.ndarray, arrays))
+            return ocp.PyTreeCheckpointHandler(
+                use_ocdbt=ocdbt, use_compression=False, type_handler_registry=registry
+            )
+
+        self.args = ocp.args
+        self.blocking = ocp.Checkpointer(handler(copies=False))
+        self.background = ocp.AsyncCheckpointer(handler(copies=True))
+
+    def _arrays(self, state):
+        return {name: tensor.numpy() for name, tensor in state.items()}
+
+    def save(self, folder, state):
+        self.blocking.save(folder / "state", self._arrays(state))
+        sync(folder)
+
+    def save_async(self, folder, state):
+        self.background.save(folder / "state", self._arrays(state))
+        return self.background.wait_until_finished
+
+    def load_into(self, folder, state):
+        copy_into(state, self.load(folder, state))
+
+    def load(self, folder, like):
+        arrays = self.blocking.restore(folder / "state")
+        return {name: torch.as_tensor(array) for name, array in arrays.items()}
+
+    def load_leaf(self, folder, name, like):
+        wanted = self.args.PyTreeRestore(self._arrays({name: like}), partial_restore=True)
+        return torch.as_tensor(self.blocking.restore(folder / "state", wanted)[name])
+
+    def close(self):
+        self.blocking.close()
+        self.background.close()
