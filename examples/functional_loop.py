@@ -3,8 +3,8 @@
 torchrun --nproc-per-node 2 examples/functional_loop.py CHECKPOINT STAGE STEPS
 """
 
+import contextlib
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -28,7 +28,7 @@ def main(path, stage, steps):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 1))
     state = zero.init(model, torchopt.adamw(lr=0.02), stage=stage, max_grad_norm=1.0)
-    if Path(path).exists():
+    with contextlib.suppress(FileNotFoundError):
         state = ss.load(path, like=state)
     while state["step"] < steps:
         state, metrics = zero.step(state, loss_fn, batch(state["step"]))

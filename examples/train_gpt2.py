@@ -54,9 +54,8 @@ def main(args, rank, world_size):
     }
     log = Log(args.record, rank)
 
-    if os.path.exists(args.checkpoint):
-        with log.timed("load", state):
-            ss.load_into(args.checkpoint, state)  # <--
+    with contextlib.suppress(FileNotFoundError), log.timed("load", state):
+        ss.load_into(args.checkpoint, state)  # <--
 
     while state["step"] < args.steps:
         batch = batches[state["step"] % len(batches)].view(world_size, -1, LENGTH)[rank]
