@@ -1,6 +1,7 @@
 """Checkpoints that the real Orbax wrote."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -73,16 +74,24 @@ def test_a_missing_or_cut_chunk_does_not_become_zeros(samples, name, file, cut):
     chunk = samples / name / file
     chunk.write_bytes(chunk.read_bytes()[:-9]) if cut else chunk.unlink()
     for call in ss.load, ss.verify:
-        with pytest.raises(ss.CorruptError, match=file):
+        with pytest.raises(ss.CorruptError, match=rf"^'[^']*/{file}' is damaged.*'params.kernel'"):
             call(samples / name)
 
 
 @pytest.mark.parametrize("pattern", ["manifest.ocdbt", "d/*", "_METADATA", "_strings.json"])
-def test_a_missing_file_is_named(samples, pattern):
-    (file,) = (samples / "ocdbt").glob(pattern)
-    file.unlink()
-    with pytest.raises(ss.CorruptError, match=file.name):
-        ss.load(samples / "ocdbt")
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_missing_or_cut_file_is_named_first(samples, pattern, cut):
+    folder = (samples / "ocdbt").rename(samples / "modèle 1")
+    (file,) = folder.glob(pattern)
+    file.write_bytes(file.read_bytes()[:-9]) if cut else file.unlink()
+    with pytest.raises(ss.CorruptError, match="^" + re.escape(repr(str(file)))):
+        ss.load(folder)
+
+
+def test_an_item_without_its_tree_is_damaged_and_not_absent(samples):
+    (samples / "manager/5/state/_METADATA").unlink()
+    with pytest.raises(ss.CorruptError, match="_METADATA' is missing"):
+        ss.load(samples / "manager/5/state")
 
 
 def test_an_unfinished_save_is_refused(samples):

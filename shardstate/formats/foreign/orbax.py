@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import os
 import re
 from typing import Any
 
@@ -27,7 +28,7 @@ _EMPTY = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "Named
 
 def describe(files: Files) -> Described | None:
     names = files.names()
-    if _TREE not in names and _STEP not in names:
+    if {_TREE, _STEP, "_sharding"}.isdisjoint(names):
         steps = sorted(filter(str.isdecimal, names), key=int)
         if steps and _STEP in files.sub(steps[-1]).names():
             raise InvalidError(
@@ -172,7 +173,16 @@ class _Store:
             return future.result()
         except (ValueError, OSError) as error:
             cause = re.split(r" \[[\w ]+='", str(error))[0]  # What follows is for debugging.
+            file, what = _blamed(cause) or (self._files.path, cause)
             raise CorruptError(
-                f"{self._files.path!r} is damaged or incomplete at the array {name!r:.200}: "
-                f"{cause[:1000]}. Restore it from a copy."
+                f"{file!r} is damaged or missing: {what[:1000]}. It affects the array "
+                f"{name!r:.200}. Restore it from a copy."
             ) from None
+
+
+def _blamed(cause: str) -> tuple[str, str] | None:
+    """The last file that an error of tensorstore's names, and what it says after that."""
+    if not (found := re.fullmatch(r'.*local file "((?:[^"\\]|\\.)*)":? ?(.*)', cause, re.DOTALL)):
+        return None
+    file = os.fsdecode(found[1].encode().decode("unicode_escape").encode("latin1"))
+    return file.rstrip("/"), found[2] if found[2][:1].isupper() else "it cannot be opened"
