@@ -125,13 +125,64 @@ def test_ranks_save_the_same_steps_whatever_their_clocks_say(tmp_path):
 def test_ranks_that_give_different_steps(tmp_path, options):
     def run(group):
         with (
-            pytest.raises(ss.MismatchError, match="step 5, and rank 1 gave 6"),
+            pytest.raises(ss.MismatchError, match="step is 5 on rank 0, but 6 on rank 1"),
             ss.Checkpointer(tmp_path, group=group, **options) as checkpointer,
         ):
             checkpointer.save(5 + group.rank, {})
 
     threads(2, run)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("verb", ["save", "restore"])
+@pytest.mark.parametrize(
+    "option",
+    [{"deduplicate": True}, {"blocking": True}, {"every_seconds": 9.0}, {"every_steps": 2}],
+    ids=min,
+)
+def test_ranks_that_give_different_options(tmp_path, option, verb):
+    [(name, value)] = option.items()
+
+    def run(group):
+        checkpointer = ss.Checkpointer(tmp_path, group=group, **option if group.rank else {})
+        with pytest.raises(ss.MismatchError, match=rf"{name} is \w+ on rank 0, but {value} on"):
+            checkpointer.save(1, {}) if verb == "save" else checkpointer.restore({})
+
+    threads(2, run)
+    assert os.listdir(tmp_path) == []
+
+
+def test_ranks_that_restore_with_different_options(tmp_path):
+    run_of(tmp_path, [1])
+
+    def run(group):
+        with pytest.raises(ss.MismatchError, match="strict is True on rank 0, but False on rank 1"):
+            ss.Checkpointer(tmp_path, group=group).restore(files.whole(0), strict=not group.rank)
+
+    threads(2, run)
+
+
+def test_a_checkpoint_may_not_hide_the_steps_of_a_run(tmp_path):
+    run = run_of(tmp_path, [0])
+    before = contents(tmp_path)
+    refused = "directory of a run, with steps such as 'step-00000000'"
+    with pytest.raises(ValueError, match=refused):
+        ss.save(tmp_path, files.whole(1))
+    with pytest.raises(ValueError, match=refused):
+        ss.export(run.path(0), tmp_path, format="shardstate")
+    assert contents(tmp_path) == before
+    ss.save(tmp_path / "final", files.whole(1))
+    assert restored(tmp_path) == 0
+
+
+def test_a_checkpoint_is_not_taken_for_a_run_without_steps(tmp_path):
+    ss.save(tmp_path, files.whole(1))
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="one checkpoint, and not the directory of a run"):
+        restored(tmp_path)
+    with pytest.raises(ValueError, match="one checkpoint, and not the directory of a run"):
+        run_of(tmp_path, [2])
+    assert contents(tmp_path) == before
 
 
 def _train_until_preempted(path):

@@ -243,6 +243,9 @@ MISTAKES = {
     r"bucket_bytes differs by rank": lambda r: ss.gather({}, bucket_bytes=r),
     r"Cannot use the device 'gpu'": lambda r: ss.gather({}, device="gpu"),
     r"reduce is 'avg'": lambda r: ss.gather({}, reduce="avg"),
+    r"replicas is 'error' on rank 0, but 'trust'": lambda r: ss.shard(
+        {"w": W}, DATA[2], ss.P(), replicas=["error", "trust"][r]
+    ),
     r"replicas is 'keep'": lambda r: ss.shard({}, DATA[2], ss.P(), replicas="keep"),
 }
 

@@ -21,12 +21,14 @@ from shardstate.checkpoint.load import load_into
 from shardstate.checkpoint.resume import resume
 from shardstate.checkpoint.retention import Keeper, Policy
 from shardstate.checkpoint.save import save_later, save_now
-from shardstate.checkpoint.schedule import Schedule, Sigterm, same_step
-from shardstate.checkpoint.steps import as_step, complete_steps, step_name
+from shardstate.checkpoint.schedule import Schedule
+from shardstate.checkpoint.sigterm import Sigterm
+from shardstate.checkpoint.steps import as_step, complete_steps
 from shardstate.checkpoint.store import Request
 from shardstate.errors import CorruptError, InvalidError, NotFoundError, UnsupportedError
 from shardstate.formats.own.decode import read_manifest
-from shardstate.formats.own.manifest import Manifest
+from shardstate.formats.own.manifest import NAME, Manifest
+from shardstate.formats.own.names import step_name
 from shardstate.live.fit.base import PerRankRule
 from shardstate.live.team import Group, Team, join, timeout_seconds
 from shardstate.options import one_of, whole_number
@@ -109,6 +111,18 @@ class Checkpointer:
             None if every_seconds is None else timeout_seconds(every_seconds, "every_seconds"),
             Sigterm() if save_on_sigterm else None,
         )
+        self._unchecked: dict[str, Any] | None = {
+            "keep_last": self._policy.last,
+            "keep_every": self._policy.every,
+            "keep_best": self._policy.best,
+            "best": best,
+            "every_steps": self._schedule.every_steps,
+            "every_seconds": self._schedule.every_seconds,
+            "deduplicate": bool(deduplicate),
+            "save_on_sigterm": bool(save_on_sigterm),
+            "blocking": bool(blocking),
+        }
+        """The options that the ranks have yet to compare."""
         self.preempted = False
         """Whether a SIGTERM has been answered with a save. It turns True on all ranks at once."""
 
@@ -129,6 +143,7 @@ class Checkpointer:
         without one, the step that was last saved or restored keeps its own. The other options are
         those of :func:`save`.
         """
+        self._check_once()
         due, stopped = self._is_due(step, force)
         if not due:
             return None
@@ -139,7 +154,7 @@ class Checkpointer:
             is_again = number == self._present
 
             def before(team: Team) -> Manifest | None:
-                same_step(team, number)
+                team.require_same(step=number)
                 if team.rank != 0:
                     return None
                 old_metric = keeper.before_save(number, team.progress)
@@ -189,6 +204,7 @@ class Checkpointer:
         before. Every rank calls this. The options are those of :func:`load_into`.
         """
         writer_for(self._group).wait()
+        self._check_once()
         load: Callable[[Any], Any] = functools.partial(
             load_into,
             tree=tree,
@@ -208,7 +224,8 @@ class Checkpointer:
             step,
             join=self._join,
             load=load,
-            partial=not strict or per_rank == "skip",
+            strict=strict,
+            per_rank=per_rank,
             damaged=self._keeper.damaged,
         )
         return self._present
@@ -268,7 +285,7 @@ class Checkpointer:
         """
         writer_for(self._group).wait()
         with self._join("make_self_contained") as team:
-            same_step(team, number := as_step(step))
+            team.require_same(step=(number := as_step(step)))
             if team.rank == 0:
                 self._keeper.forget(number)
                 standalone.make_self_contained(self._folder(number), team.progress)
@@ -277,7 +294,7 @@ class Checkpointer:
         """Delete a step, and the shared blobs that no other needs. Every rank calls this."""
         writer_for(self._group).wait()
         with self._join("delete") as team:
-            same_step(team, number := as_step(step))
+            team.require_same(step=(number := as_step(step)))
             if team.rank == 0:
                 self._keeper.delete(number, team.progress)
 
@@ -309,6 +326,23 @@ class Checkpointer:
 
     def __repr__(self) -> str:
         return f"<Checkpointer of {self._directory.path!r}>"
+
+    def _check_once(self) -> None:
+        """Ranks with different options would make different calls, and wait for each other.
+
+        The constructor cannot compare them, since one rank alone may create a Checkpointer.
+        """
+        if self._unchecked is None:
+            return
+        with self._join("Checkpointer") as team:
+            team.require_same(**self._unchecked)
+            is_checkpoint = team.rank == 0 and self._directory.size(NAME) is not None
+            if is_checkpoint and next(complete_steps(self._directory), None) is None:
+                raise InvalidError(
+                    f"{self._directory.path!r} is one checkpoint, and not the directory of a run. "
+                    "Read it with load_into, and give the Checkpointer a directory for its steps."
+                )
+        self._unchecked = None
 
     def _is_due(self, step: Any, force: bool) -> tuple[bool, bool]:
         if self._schedule.needs_vote:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from shardstate.checkpoint.load import _UNDEFINED
-from shardstate.checkpoint.schedule import same_step
-from shardstate.checkpoint.steps import as_step, complete_steps, step_name
+from shardstate.checkpoint.steps import as_step, complete_steps
 from shardstate.errors import (
     CorruptError,
     Error,
@@ -23,6 +22,7 @@ from shardstate.errors import (
 from shardstate.formats.own import commit
 from shardstate.formats.own.decode import read_manifest
 from shardstate.formats.own.manifest import NAME
+from shardstate.formats.own.names import step_name
 from shardstate.formats.own.read import Reader
 from shardstate.live import scan
 from shardstate.live.held import ARRAYS
@@ -43,26 +43,28 @@ def resume(
     *,
     join: Callable[[str], AbstractContextManager[Team]],
     load: Callable[[Folder], Any],
-    partial: bool,
+    strict: bool,
+    per_rank: str,
     damaged: set[int],
 ) -> int | None:
     """Load the wanted step, or the newest that is sound. Those that are not go into ``damaged``.
 
-    A strict load overwrites all that a failed one had touched. A ``partial`` one may not, so it
-    starts only once the step has been verified.
+    A strict load overwrites all that a failed one had touched. One that skips leaves may not, so
+    it starts only once the step has been verified.
     """
     failures: dict[int, Error] = {}
     touched = False
     while True:
         with join("restore") as team:
             _check_in_place(tree)
-            same_step(team, wanted := None if wanted is None else as_step(wanted))
+            wanted = None if wanted is None else as_step(wanted)
+            team.require_same(step=wanted, strict=strict, per_rank=per_rank)
             step = _choose(team, directory, wanted, failures)
         if step is None:
             break
         folder = directory.child(step_name(step))
         try:
-            if partial and wanted is None:
+            if wanted is None and (not strict or per_rank == "skip"):
                 with join("restore") as team:
                     if team.rank == 0:
                         Reader(folder, read_manifest(folder), team.progress).verify()

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from shardstate.checkpoint.steps import POOL, step_name, step_of
+from shardstate.checkpoint.steps import POOL
 from shardstate.engine.progress import CancelledError, Progress
 from shardstate.errors import CorruptError, Error, NotFoundError, StorageError
 from shardstate.formats.own import commit, names
 from shardstate.formats.own.decode import read_manifest
 from shardstate.formats.own.encode import MAX_MANIFEST_BYTES
 from shardstate.formats.own.manifest import NAME, Manifest
+from shardstate.formats.own.names import step_name, step_of
 from shardstate.storage import Folder
 
 logger = logging.getLogger("shardstate")

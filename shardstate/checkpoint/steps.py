@@ -3,32 +3,18 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.formats.own.manifest import NAME
+from shardstate.formats.own.names import step_name, step_of
 from shardstate.storage import Folder
 
 POOL = "shardstate-blobs"
 """The folder that holds deduplicated steps' blobs, so that no step depends on another's folder."""
 
 _MAX_STEP = 10**18
-_STEP = re.compile("step-([0-9]{8}|[1-9][0-9]{8,17})")
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def step_of(name: str) -> int | None:
-    """
-    >>> step_of("step-00001200"), step_of("step-1200"), step_of("step-00001200.bak")
-    (1200, None, None)
-    """
-    found = _STEP.fullmatch(name)
-    return int(found[1]) if found else None
 
 
 def as_step(step: Any) -> int:

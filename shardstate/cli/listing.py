@@ -9,13 +9,14 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from shardstate.checkpoint.steps import POOL, step_of
+from shardstate.checkpoint.steps import POOL
 from shardstate.cli import terminal
 from shardstate.cli.folding import fold
 from shardstate.cli.terminal import Exit, Outcome
 from shardstate.errors import CorruptError, Error, InvalidError, NotFoundError
 from shardstate.formats.opener import open_checkpoint
 from shardstate.formats.own.manifest import NAME, Leaf, Manifest
+from shardstate.formats.own.names import step_of
 from shardstate.storage import Folder, StorageOptions, open_folder
 from shardstate.text import brief, count, printed, size, table
 from shardstate.tree import values

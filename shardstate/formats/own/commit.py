@@ -127,6 +127,11 @@ class Draft(contextlib.ExitStack):
                 f"{folder / NAME!r} is not a shardstate manifest, and a save would replace it. "
                 "Move it away, or save to another directory."
             )
+        if NAME not in listed and (steps := [n for n in listed if names.step_of(n) is not None]):
+            raise InvalidError(
+                f"{folder.path!r} is the directory of a run, with steps such as {max(steps)!r}, "
+                "and a checkpoint there would hide them. Name a new folder, which may be inside it."
+            )
         present = set(listed)
 
         def is_gone(name: str) -> bool:

@@ -8,6 +8,7 @@ import secrets
 SAVE_ID = "[0-9a-f]{32}"
 
 _OURS = re.compile(rf"shardstate-({SAVE_ID})(?:-[0-9]{{5,8}}-[0-9]{{1,4}}\.blob|\.probe|\.draft)")
+_STEP = re.compile("step-([0-9]{8}|[1-9][0-9]{8,17})")
 
 
 def new_save_id() -> str:
@@ -31,3 +32,17 @@ def draft(save_id: str) -> str:
 def save_id_of(name: str) -> str | None:
     found = _OURS.fullmatch(name)
     return found.group(1) if found else None
+
+
+def step_name(step: int) -> str:
+    """The folder of a step, in the directory of a run."""
+    return f"step-{step:08d}"
+
+
+def step_of(name: str) -> int | None:
+    """
+    >>> step_of("step-00001200"), step_of("step-1200"), step_of("step-00001200.bak")
+    (1200, None, None)
+    """
+    found = _STEP.fullmatch(name)
+    return int(found[1]) if found else None
