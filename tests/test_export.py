@@ -19,7 +19,7 @@ from shardstate.checkpoint import windows
 from shardstate.formats.exported import safetensors as header
 from shardstate.formats.own import write
 from shardstate.layout.dtypes import ITEMSIZE
-from shardstate.testing import assert_equal
+from shardstate.testing import World, assert_equal
 from tests.exports import read_export, trained
 
 
@@ -235,6 +235,41 @@ def test_converting_keeps_the_tree_across_blobs(tmp_path, monkeypatch):
     assert ss.load(tmp_path / "b") == {"step": 2}
 
 
+@pytest.mark.parametrize(
+    ("select", "paths"),
+    [
+        ("model", ["encoder/w", "encoder/b", "head"]),
+        (["model", "!*/b"], ["encoder/w", "head"]),
+        ("model/encoder/*", ["w", "b"]),
+        ("model/head", ["head"]),
+        ("*/w", ["model/encoder/w"]),
+        (["model/head", "ema"], ["model/head", "ema"]),
+    ],
+    ids=str,
+)
+def test_every_format_starts_below_what_select_names(tmp_path, select, paths):
+    model = {"encoder": {"w": torch.ones(1), "b": torch.ones(2)}, "head": torch.ones(3)}
+    ss.save(tmp_path / "source", {"model": model, "ema": torch.ones(4)})
+    for name, options in {"ours": {"format": "shardstate"}, "o.bin": {}, "hf": {}}.items():
+        ss.export(tmp_path / "source", tmp_path / name, select=select, **options)
+        found = ss.inspect(tmp_path / name).flat_mapping(".")
+        assert set(found) == {path.replace("/", ".") for path in paths}
+
+
+@pytest.mark.parametrize("select", ["own", "own/inner"])
+def test_a_conversion_starts_inside_what_differs_by_rank(tmp_path, select):
+    def own(rank):
+        return {"inner": {"w": torch.full((2,), rank), "rank": rank}}
+
+    world = World(2)
+    world.save(tmp_path / "a", [{"own": ss.PerRank(own(rank)), "step": 1} for rank in range(2)])
+    ss.export(tmp_path / "a", tmp_path / "b", format="shardstate", select=select)
+    ss.export(tmp_path / "a", tmp_path / "b.bin", select=select, per_rank="first")
+    expected = [own(rank) if select == "own" else own(rank)["inner"] for rank in range(2)]
+    assert_equal([tree.value for tree in world.load(tmp_path / "b")], expected)
+    assert_equal(torch.load(tmp_path / "b.bin"), expected[0])
+
+
 def test_a_foreign_checkpoint_is_a_source(tmp_path):
     tree = {"a": torch.randn(4, 3).t(), "b": torch.arange(5)}
     torch.save({"weights": tree, "epoch": 3}, tmp_path / "old.pt")
@@ -285,6 +320,7 @@ ONE = {"w": torch.ones(1)}
         (ONE, "out", {"format": "onnx"}, "'safetensors', 'bin' or 'shardstate'"),
         (ONE, "out", {"dtype": torch.int8}, "dtype is 'int8'"),
         (ONE, "out", {"ties": True}, "ties is True"),
+        (ONE, "out", {"format": "shardstate", "per_rank": "first"}, "keeps the source's ties"),
         (ONE, "out", {"prefix": "../x"}, "prefix is"),
         *[(ONE, "out", {"max_shard_size": s}, "'500MB'") for s in (0, -1, 1.5, True, "5G", "MB")],
     ],

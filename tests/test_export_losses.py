@@ -69,6 +69,8 @@ def test_step_counts_stay_exact_when_select_starts_inside_the_optimizer():
     ss.save("ours", {"optim": {"state": {"w": slots}, "param_groups": [{"params": ["w"]}]}})
     ss.export("ours", "slots.pt", select="optim/state", dtype="bfloat16")
     assert_equal(torch.load("slots.pt"), {"w": slots | {"exp_avg": torch.ones(2).bfloat16()}})
+    ss.export("ours", "slots", select="optim/state", dtype="bfloat16", format="shardstate")
+    assert_equal(ss.load("slots"), torch.load("slots.pt"))
 
 
 @pytest.mark.parametrize("size", [None, 40])

@@ -73,7 +73,8 @@ def test_what_differs_by_rank(tmp_path, live):
     [
         ("parameters", "replicas of a parameter or a shard differ, so nothing was exported"),
         ("options", "would export different things"),
-        ("sources", "would export different things"),
+        ("sources", "source is 'a tree' on rank 0, but 'a path' on rank 1"),
+        ("select", "would export different things"),
         ("argument", "dtype is 'int8'"),
         ("storage", "Cannot create"),
         ("gap", "w: in this array"),
@@ -87,10 +88,11 @@ def test_a_failure_raises_on_every_rank(tmp_path, case, message):
         tree = {"w": ss.Piece(torch.ones(2), (4 + (case == "gap"),), (2 * group.rank,))}
         if case == "parameters":
             tree = {"w": torch.nn.Parameter(torch.ones(2) * group.rank)}
+        tree["b"], select = torch.ones(1), "w" if odd == "select" else None
         source = tmp_path if odd == "sources" else tree
         dtype = {"options": "float16", "argument": "int8"}.get(odd)
         path = tmp_path / ("file" if case == "storage" else "out")
-        ss.export(source, path, dtype=dtype, group=group, timeout=30)
+        ss.export(source, path, select=select, dtype=dtype, group=group, timeout=30)
 
     for error in threads(2, export, return_exceptions=True):
         assert isinstance(error, ss.Error) and message in str(error)
@@ -132,7 +134,7 @@ def test_merging_shards_needs_little_memory_and_reads_no_moments(ranks, tmp_path
         )
         assert peak < 64 * MIB
         assert 256 * MIB <= read < 260 * MIB
-        found = ss.load(out)["model"] if format == "shardstate" else read_export(out)
+        found = ss.load(out) if format == "shardstate" else read_export(out)
         assert torch.equal(found["a"], torch.arange(4096.0).expand(SHAPE))
         assert torch.equal(found["b"], 2 * found["a"])
         for file in out.iterdir():

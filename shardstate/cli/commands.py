@@ -209,7 +209,7 @@ def diff(**arguments: Any) -> Outcome:
     "--per-rank",
     type=click.Choice(["error", "first", "skip"]),
     default="error",
-    help="What to do with leaves that differ by rank. The shardstate format keeps them.",
+    help="What to do with leaves that differ by rank. The shardstate format always keeps them.",
 )
 @click.option(
     "--metadata",
@@ -222,7 +222,7 @@ def convert(**arguments: Any) -> Outcome:
     """Write a checkpoint in another format.
 
     A DEST that ends in .safetensors, .bin, .pt or .pth is one file, and any other is a folder.
-    What is there is replaced, all at once.
+    What is there is replaced, all at once. With --select model, DEST holds what is inside model.
     """
     from shardstate.cli import converting
 

@@ -1,8 +1,8 @@
 """Exporting a checkpoint or a live tree, a window of bytes at a time.
 
 * ``export``: the call, from top to bottom.
-* ``arguments``: its options, checked.
-* ``sources``: a checkpoint or a live tree, as a structure and a way to read boxes of its arrays.
+* ``arguments``: its options, checked. ``rules``: ``rename`` and ``select``.
+* ``sources``, ``live``: a checkpoint or a live tree, as a structure and a way to read its arrays.
 * ``contents``: the tree that other tools expect. ``files``: that tree, shared out over files.
 * ``payload``: a file's tensor bytes. ``publish``: making the files visible all at once.
 * ``own``: the same job, where the result is in our own format.

@@ -84,10 +84,10 @@ def check(
             raise InvalidError(f"{name} is for a folder, but {text!r} names one file.")
         if value is not None and format == "shardstate":
             raise InvalidError(f"{name} is for safetensors and .bin. Name one as the format.")
-    if format == "shardstate" and (metadata or ties == "copy"):
+    if format == "shardstate" and (metadata or ties != "share" or per_rank != "error"):
         raise InvalidError(
-            "A conversion to the shardstate format keeps the source's ties and metadata. Leave "
-            "those options out, or name another format."
+            "A conversion to the shardstate format keeps the source's ties, metadata and per-rank "
+            "values. Leave those options out, or name another format."
         )
     most = None if max_shard_size is None else parse_size(max_shard_size)
     return Arguments(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from shardstate.checkpoint.export.arguments import FLOATS, Arguments
+from shardstate.checkpoint.export.rules import may_be_optimizer
 from shardstate.checkpoint.export.sources import Source
 from shardstate.checkpoint.windows import Array
 from shardstate.errors import InvalidError, MismatchError, UnsupportedError
@@ -13,7 +14,7 @@ from shardstate.layout.dtypes import numpy_as_stored
 from shardstate.live.fit.base import Ref, Row
 from shardstate.live.fit.ranks import variant
 from shardstate.live.objects.optimizers import SHARED
-from shardstate.tree import edit, nodes, structure, values
+from shardstate.tree import edit, nodes, values
 from shardstate.tree.nodes import COMPOSITES, MAPPINGS, SEQUENCES, Node
 from shardstate.tree.paths import Keys, listing, show
 from shardstate.tree.structure import ByRank, Value
@@ -30,16 +31,8 @@ class Contents:
         self._shared: dict[tuple[Ref, str], Tensor] = {}
         self._first_ranks: list[Keys] = []
 
-        tree = self._of_one_rank(source.tree, ())
-        self.root: Keys = ()
-        """Where ``tree`` lies in the source."""
-        in_optimizer = False
-        for key in source.root:
-            if structure.is_atom(tree) or structure.is_atom(tree.get(key)):
-                break
-            in_optimizer |= type(tree) is Node and may_be_optimizer(tree)
-            tree, self.root = tree.get(key), (*self.root, key)
-        if tree is None:
+        tree, self.root, in_optimizer = source.selection
+        if (tree := self._of_one_rank(tree, self.root)) is None:
             raise InvalidError("With per_rank='skip', nothing is left to export.")
         self.tree = self._build(tree, self.root, in_optimizer)
 
@@ -115,15 +108,6 @@ def converted(stored: str, wanted: str | None, exact: bool) -> str:
 def is_count(path: Keys, shape: tuple[int, ...]) -> bool:
     """Whether an optimizer's tensor is one like ``step``, which bfloat16 would round past 256."""
     return not shape or path[-1] == "step"
-
-
-def may_be_optimizer(node: Node) -> bool:
-    """`select` may have taken the groups away."""
-    return (
-        len(node.keys) < 16
-        and "state" in node.keys
-        and ("param_groups" in node.keys or node.partial)
-    )
 
 
 def is_optimizer(tree: Any) -> bool:

@@ -11,12 +11,15 @@ from typing import Any, Literal
 
 import torch
 
-from shardstate.checkpoint.export import arguments, own, sources
+from shardstate.checkpoint.export import arguments, own
 from shardstate.checkpoint.export.arguments import Arguments
 from shardstate.checkpoint.export.contents import Contents
 from shardstate.checkpoint.export.files import plan_files
+from shardstate.checkpoint.export.live import live_source
 from shardstate.checkpoint.export.payload import Item, Payloads, Watch
 from shardstate.checkpoint.export.publish import Exported, publish, replaced
+from shardstate.checkpoint.export.rules import Rules
+from shardstate.checkpoint.export.sources import Source, stored_source
 from shardstate.errors import InvalidError, MismatchError
 from shardstate.formats.exported.base import Append
 from shardstate.formats.own.manifest import NAME
@@ -58,8 +61,8 @@ def export(
             ``"safetensors"`` for the rest. ``"shardstate"`` converts a checkpoint to our format.
         max_shard_size: Write shards and an index. Bytes, or a size such as ``"5GB"``.
         prefix: A word for the file names, as in ``model.ema.safetensors``.
-        select: As in :func:`load`. Names start below the subtree that it names, so with
-            ``"model"``, the leaf ``model/fc.weight`` is exported as ``fc.weight``.
+        select: As in :func:`load`. In every format, the export starts below the subtree that it
+            names: with ``"model"``, the leaf ``model/fc.weight`` is exported as ``fc.weight``.
         rename: As in :func:`load`. Applies before ``select``.
         dtype: Convert floating-point tensors of 16 bits or more to this.
         ties: ``"share"`` stores tied tensors once: safetensors keeps one of the names, and
@@ -107,18 +110,15 @@ def run(
     with join(group, timeout, "export") as team, torch.no_grad(), gc_paused():
         # Checked here, so that a bad argument on one rank raises on all.
         checked = check()
-        rules, is_path = (
-            sources.Rules(select, rename),
-            isinstance(source, str | bytes | os.PathLike),
-        )
-        _agree(team, [is_path, checked.format], "different kinds of source, or formats")
+        rules, is_path = Rules(select, rename), isinstance(source, str | bytes | os.PathLike)
+        team.require_same(source="a path" if is_path else "a tree", format=checked.format)
         if not is_path:
             if checked.format == "shardstate":
                 raise InvalidError("To write a live tree in the shardstate format, call save.")
-            return _to_files(sources.live(source, rules, team), checked, team, watch, is_live=True)
+            return _to_files(live_source(source, rules, team), checked, team, watch, is_live=True)
         if team.rank != 0:
             return Exported([], 0, 0, [])
-        opened = sources.stored(source, rules, storage_options, team.progress)
+        opened = stored_source(source, rules, storage_options, team.progress)
         if checked.format == "shardstate":
             _spare_source(opened, checked, {NAME})
             if opened.path == checked.folder.path and checked.folder / NAME not in opened.files:
@@ -131,7 +131,7 @@ def run(
 
 
 def _to_files(
-    source: sources.Source, checked: Arguments, team: Team, watch: Watch, *, is_live: bool
+    source: Source, checked: Arguments, team: Team, watch: Watch, *, is_live: bool
 ) -> Exported:
     contents = Contents(source, checked)
     files = plan_files(contents, checked)
@@ -140,7 +140,7 @@ def _to_files(
     items = [[Item(*contents.arrays[t], t.dtype) for t in file.tensors] for file in files.all]
     if is_live:
         order = [[(item.array.ref, item.dtype) for item in some] for some in items]
-        _agree(team, order, "different options")
+        _check_same_order(team, order)
     nbytes = sum(file.payload_bytes for file in files.all)
     payloads = Payloads(source, nbytes, team.progress, watch)
 
@@ -157,7 +157,7 @@ def _to_files(
     return Exported(names, sum(map(len, items)), nbytes, [*contents.notes, *payloads.notes, *notes])
 
 
-def _spare_source(source: sources.Source, checked: Arguments, names: set[str]) -> None:
+def _spare_source(source: Source, checked: Arguments, names: set[str]) -> None:
     """An export may replace its own source only with all of it, in another set of shards."""
     lost = sorted(source.files & {checked.folder / name for name in names})
     is_exact = not (source.is_edited or checked.dtype or checked.per_rank != "error")
@@ -168,10 +168,10 @@ def _spare_source(source: sources.Source, checked: Arguments, names: set[str]) -
         )
 
 
-def _agree(team: Team, facts: Any, otherwise: str) -> None:
-    [found] = team.share(digest(pack(facts)))
+def _check_same_order(team: Team, order: Any) -> None:
+    [found] = team.share(digest(pack(order)))
     if len(found) > 1:
         raise MismatchError(
             f"Ranks {found[0][1][0]} and {found[1][1][0]} would export different things: they "
-            f"were given {otherwise}. Pass the same arguments on all ranks, or group=ss.LOCAL."
+            "were given different options. Pass the same arguments on all ranks, or group=ss.LOCAL."
         )

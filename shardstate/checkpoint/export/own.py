@@ -1,4 +1,4 @@
-"""Converting a checkpoint to our format: the same tree, with each array in one piece."""
+"""Converting a checkpoint to our format: the selected tree, with each array in one piece."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import torch
 
 from shardstate import engine
 from shardstate.checkpoint.export.arguments import Arguments
-from shardstate.checkpoint.export.contents import converted, is_count, may_be_optimizer
+from shardstate.checkpoint.export.contents import converted, is_count
 from shardstate.checkpoint.export.payload import Item, Payloads, Watch
 from shardstate.checkpoint.export.publish import Exported, clear_unfinished
+from shardstate.checkpoint.export.rules import may_be_optimizer
 from shardstate.checkpoint.export.sources import Source
 from shardstate.checkpoint.windows import Array
 from shardstate.engine.stream import Checksums
@@ -75,7 +76,7 @@ def _renumbered(source: Source, dtype: str | None) -> tuple[Any, list[Item], Cat
             forms.append(Form(shape, new, Grid.whole(shape, _WRITER), numpy))
         return numbers[tree, new]
 
-    return visit(source.tree, (), False, False), items, Catalog.of(forms)
+    return visit(*source.selection, exact=False), items, Catalog.of(forms)
 
 
 class _Blobs(contextlib.ExitStack):

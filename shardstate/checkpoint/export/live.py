@@ -1,0 +1,110 @@
+"""A live tree as the source of an export: the ranks send rank 0 each window that it needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from shardstate import engine
+from shardstate.checkpoint import windows
+from shardstate.checkpoint.agree import check_replicas
+from shardstate.checkpoint.cooperative import Fills
+from shardstate.checkpoint.export.rules import Rules
+from shardstate.checkpoint.export.sources import Source
+from shardstate.errors import MismatchError, UnsupportedError
+from shardstate.layout.box import Box
+from shardstate.layout.pieces import Boxes, Grid, Layout, Owners
+from shardstate.live import scan
+from shardstate.live.describe import Description
+from shardstate.live.fit.base import Row
+from shardstate.live.held import WHOLE, views_of
+from shardstate.live.move.exchange import Side, move
+from shardstate.live.move.wire import Wire
+from shardstate.live.team import Team
+from shardstate.live.union import Union
+from shardstate.plan.catalog import Catalog, Form
+from shardstate.plan.transfers import Views
+from shardstate.tree import structure, values
+from shardstate.tree.globs import Selector
+
+_FIRST_RANK = Owners([0])
+_BUCKET_BYTES = 8 << 20
+
+
+def live_source(tree: Any, rules: Rules, team: Team) -> Source:
+    scanned = scan.Scan(tree)
+    if scan.is_plain_data(scanned.root) and structure.is_atom(scanned.root):
+        raise UnsupportedError(
+            f"The source is {tree!r:.80}. Pass a checkpoint's path, or a tree with tensors in it."
+        )
+    description = Description(scanned, Selector(rules.wants) if rules.selector else None)
+    team.progress.advance()
+    both = rules.selector, rules.renamer
+    unused = values.pack([sorted(option.unused if option else ()) for option in both])
+    *parts, all_unused = team.share(*description.pack(), unused)
+    for packed, _ in all_unused:
+        for option, theirs in zip(both, values.unpack(packed), strict=True):
+            if option:
+                option.unused.intersection_update(theirs)
+    union = Union(*parts, me=team.rank)
+    try:
+        views, buffers = check_replicas(team, union, description.held, "keep")
+    except MismatchError as error:
+        # The message is a save's, and ends with an option that only a save has.
+        error.args = (str(error).partition(" replicas=")[0].replace("was saved", "was exported"),)
+        raise
+    return Source(
+        rules.apply(union.tree, scan.leaves(scanned.root)),
+        union.catalog,
+        values.decode,
+        _Collector(Wire(team, _BUCKET_BYTES), union.catalog, views, buffers).fill,
+        # Each window costs a word from every rank.
+        window_bytes=windows.WINDOW_BYTES * min(team.size, 4),
+        world_size=team.size,
+    )
+
+
+class _Collector:
+    """Moves boxes of live arrays to rank 0. Its work for a window does not grow with the tree."""
+
+    def __init__(self, wire: Wire, held: Catalog, views: Views, buffers: engine.Buffers) -> None:
+        self._wire, self._held, self._views, self._tensors = wire, held, views, buffers.tensors
+        self._views_of: dict[int, list[int]] = defaultdict(list)
+        for view, array in enumerate(views.arrays):
+            self._views_of[array].append(view)
+
+    def fill(self, fills: Fills) -> None:
+        # Each fill is an array of its own in the move, as one array may be asked for twice.
+        arrays = [ref.array if isinstance(ref, Row) else ref for ref, _ in fills]
+        views, tensors = Views(), []
+        for at, array in enumerate(arrays):
+            for view in self._views_of.get(array, ()):
+                views.add(at, self._views.boxes[view], self._views.strides[view])
+                tensors.append(self._tensors[view])
+        held = Catalog(self._held.forms, self._held.form_of[arrays])
+        forms, form_of = np.unique(held.form_of, return_inverse=True)
+        held = Catalog([held.forms[form] for form in forms.tolist()], form_of)
+
+        rows = [ref.row if isinstance(ref, Row) else None for ref, _ in fills]
+        wanted = Catalog.of(
+            _on_first_rank(held[at], row, own.boxes)
+            for at, (row, (_, own)) in enumerate(zip(rows, fills, strict=True))
+        )
+        mine = fills if self._wire.team.rank == 0 else ()
+        targets, memory = views_of((at, rows[at], own) for at, (_, own) in enumerate(mine))
+        source = Side(held, views, engine.Buffers(tensors))
+        move(self._wire, source, Side(wanted, targets, engine.Buffers(memory)))
+
+
+def _on_first_rank(form: Form, row: int | None, boxes: Any) -> Form:
+    layout: Layout
+    if boxes is WHOLE and row is None:
+        layout = Grid.whole(form.shape, _FIRST_RANK)
+    else:
+        if row is not None:
+            boxes = [box or Box.whole(form.shape[1:]) for box in boxes]
+            boxes = [Box((row, *box.start), (row + 1, *box.stop)) for box in boxes]
+        layout = Boxes.held(boxes, [0] * len(boxes), len(form.shape))
+    return form._replace(layout=layout)
