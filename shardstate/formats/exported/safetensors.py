@@ -8,26 +8,11 @@ from typing import Any
 
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.formats.exported.base import Tensor
-
-MAX_HEADER_BYTES = 100_000_000
-"""The safetensors library reads no more."""
+from shardstate.formats.foreign.safetensors import DTYPES, MAX_HEADER_BYTES
 
 _METADATA = "__metadata__"
 _PACKED = "float4_e2m1fn_x2"
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    _PACKED: "F4",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+_DTYPES = {name: code for code, name in DTYPES.items()}
 
 
 def header(tensors: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str]) -> bytes:

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from shardstate.formats.exported.base import Append, Tensor
+from shardstate.formats.foreign.torch_save import STORAGES
 from shardstate.layout.box import dense_strides
 from shardstate.storage import Writer
 
@@ -24,22 +25,6 @@ _ALIGN_BYTES = 64
 """``torch.load(mmap=True)`` uses the members where they lie."""
 _HEADER_BYTES, _ZIP64_BYTES = 30, 20
 _PADDING = struct.Struct("<2sH")
-
-_STORAGES = {
-    "bool": "BoolStorage",
-    "uint8": "ByteStorage",
-    "int8": "CharStorage",
-    "int16": "ShortStorage",
-    "int32": "IntStorage",
-    "int64": "LongStorage",
-    "bfloat16": "BFloat16Storage",
-    "float16": "HalfStorage",
-    "float32": "FloatStorage",
-    "float64": "DoubleStorage",
-    "complex64": "ComplexFloatStorage",
-    "complex128": "ComplexDoubleStorage",
-}
-"""Newer dtypes have no storage class, and are saved as bytes."""
 
 
 class _Storage(NamedTuple):
@@ -58,8 +43,8 @@ class _Pickler(pickle.Pickler):
         if type(obj) is not Tensor:
             return NotImplemented
         view: tuple[Any, ...] = 0, obj.shape, dense_strides(obj.shape), False, OrderedDict()
-        if obj.dtype in _STORAGES:
-            storage = _Storage(getattr(torch, _STORAGES[obj.dtype]), self.members[obj], obj.numel)
+        if obj.dtype in STORAGES:
+            storage = _Storage(getattr(torch, STORAGES[obj.dtype]), self.members[obj], obj.numel)
             return torch._utils._rebuild_tensor_v2, (storage, *view)
         storage = _Storage(torch.UntypedStorage, self.members[obj], obj.nbytes)
         return torch._utils._rebuild_tensor_v3, (storage, *view, getattr(torch, obj.dtype))

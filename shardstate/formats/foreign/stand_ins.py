@@ -172,7 +172,7 @@ def _device(kind: Any, index: Any = None) -> Device:
     return Device(_of(str, kind) + ("" if index is None else f":{_of(int, index)}"))
 
 
-def _tensor(
+def rebuild_tensor(
     storage: Any,
     offset: Any,
     shape: Any,
@@ -213,7 +213,7 @@ def _with_signs(array: Array, bits: dict[Any, Any]) -> Array:
 def _tensor_v3(*args: Any) -> Array:
     if (dtype := torch_dtype(args[6])) is None:
         raise Unsupported(f"a tensor of {_of(Global, args[6]).name}")
-    return _tensor(*args[:6], *args[7:], dtype=dtype)
+    return rebuild_tensor(*args[:6], *args[7:], dtype=dtype)
 
 
 def _tensor_with_attributes(function: Any, cls: Any, args: Any, state: Any) -> Any:
@@ -246,8 +246,8 @@ _SPARSE = {
 
 _TENSORS: Calls = {
     "torch._utils._rebuild_sparse_tensor": _sparse,
-    "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor": rebuild_tensor,
+    "torch._utils._rebuild_tensor_v2": rebuild_tensor,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,

@@ -16,24 +16,25 @@ from shardstate.layout.dtypes import ITEMSIZE
 FORMAT = "torch.save"
 
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_STORAGES = {
-    f"{module}.{kind}Storage": dtype
+STORAGES = {
+    "bool": "BoolStorage",
+    "uint8": "ByteStorage",
+    "int8": "CharStorage",
+    "int16": "ShortStorage",
+    "int32": "IntStorage",
+    "int64": "LongStorage",
+    "bfloat16": "BFloat16Storage",
+    "float16": "HalfStorage",
+    "float32": "FloatStorage",
+    "float64": "DoubleStorage",
+    "complex64": "ComplexFloatStorage",
+    "complex128": "ComplexDoubleStorage",
+}
+"""Newer dtypes have no storage class, and are saved as bytes."""
+_DTYPES = {
+    f"{module}.{cls}": dtype
     for module in ("torch", "torch.cuda", "torch.storage")
-    for kind, dtype in {
-        "Double": "float64",
-        "Float": "float32",
-        "Half": "float16",
-        "BFloat16": "bfloat16",
-        "Long": "int64",
-        "Int": "int32",
-        "Short": "int16",
-        "Char": "int8",
-        "Byte": "uint8",
-        "ComplexDouble": "complex128",
-        "ComplexFloat": "complex64",
-        "Bool": "bool",
-        "Untyped": "uint8",
-    }.items()
+    for dtype, cls in (*STORAGES.items(), ("uint8", "UntypedStorage"))
 }
 
 
@@ -117,7 +118,7 @@ def _persistent(storage: Callable[[str, str, int], Storage]) -> Callable[[Any], 
             raise ValueError("it has a storage without a class")
         if kind != "storage":
             return cls  # The legacy format refers to a module's class this way.
-        if (dtype := _STORAGES.get(cls.name)) is None:
+        if (dtype := _DTYPES.get(cls.name)) is None:
             return Object(cls.name, cls.file)
         key, _, numel, *view = rest
         if type(key) is not str or type(numel) is not int or not 0 <= numel < 1 << 63:

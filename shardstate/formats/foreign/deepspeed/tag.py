@@ -10,7 +10,7 @@ from shardstate.errors import CorruptError, InvalidError, UnsupportedError
 from shardstate.formats.foreign import torch_save, weights
 from shardstate.formats.foreign.arrays import Array
 from shardstate.formats.foreign.files import Files, parsing
-from shardstate.formats.foreign.stand_ins import Storage, _tensor
+from shardstate.formats.foreign.stand_ins import Storage, rebuild_tensor
 from shardstate.tree.paths import listing
 
 VALID = "a valid DeepSpeed file"
@@ -123,7 +123,7 @@ class Tag:
         return self._states[name]
 
     def _note(self, storage: Any, *args: Any) -> Array:
-        self.storages[array := _tensor(storage, *args)] = storage
+        self.storages[array := rebuild_tensor(storage, *args)] = storage
         return array
 
     def layers(self) -> dict[int, dict[Any, Any]]:
