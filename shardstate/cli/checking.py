@@ -11,8 +11,10 @@ import torch
 
 from shardstate.checkpoint.reading import Reading
 from shardstate.checkpoint.windows import Array, side_by_side
-from shardstate.cli import listing, terminal
+from shardstate.cli import terminal
+from shardstate.cli.facts import summary
 from shardstate.cli.opened import Place, leaves_of, open_reading
+from shardstate.cli.selecting import selected
 from shardstate.cli.terminal import Exit, Outcome
 from shardstate.engine import Progress
 from shardstate.errors import InvalidError
@@ -38,7 +40,7 @@ def verify(
     found = _not_finite(reading, wanted)
 
     def lines() -> Iterator[str]:
-        yield f"{path}: {listing.summary(manifest)}"
+        yield f"{path}: {summary(manifest)}"
         if manifest.format == "shardstate":
             yield "Every byte matches its checksum."
         else:
@@ -60,7 +62,7 @@ def verify(
 
 def _floating(reading: Reading, select: list[str] | None) -> dict[Place, Array]:
     leaves = leaves_of(reading, reading.manifest._tree)
-    paths = listing.selected(dict.fromkeys(place.path for place in leaves), select)
+    paths = selected(dict.fromkeys(place.path for place in leaves), select)
     return {
         place: leaf
         for place, leaf in leaves.items()

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from shardstate.checkpoint.omitted import with_recorded_ties
 from shardstate.checkpoint.reading import Reading
 from shardstate.checkpoint.windows import Array, side_by_side
-from shardstate.cli import listing, terminal
+from shardstate.cli import terminal
 from shardstate.cli.differences import Difference, Tolerance
 from shardstate.cli.opened import Place, leaves_of, open_reading
+from shardstate.cli.selecting import refuse_unused
 from shardstate.cli.terminal import Exit, Outcome
 from shardstate.engine import Progress
 from shardstate.errors import InvalidError, UnsupportedError
@@ -111,7 +112,7 @@ def _below(leaves: _Leaves, root: str, side: str) -> _Leaves:
         if path[: len(keys)] == keys
     }
     if keys and not kept:
-        listing.refuse_unused(f"--root-{side}", {root}, (place.path for place in leaves))
+        refuse_unused(f"--root-{side}", {root}, (place.path for place in leaves))
     return kept
 
 
@@ -122,13 +123,13 @@ def _edited(
     if rename:
         renamer, old = Renamer(rename), sides
         sides = [{Place(tuple(renamer(at.path)), at.rank): it[at] for at in it} for it in old]
-        listing.refuse_unused("--rename", renamer.unused, (at.path for it in old for at in it))
+        refuse_unused("--rename", renamer.unused, (at.path for it in old for at in it))
         if list(map(len, sides)) != list(map(len, old)):
             raise InvalidError("--rename gives two leaves one name. Give each a place of its own.")
     if select:
         selector, old = Selector(select), sides
         sides = [{at: it[at] for at in it if selector(at.path)} for it in old]
-        listing.refuse_unused("--select", selector.unused, (at.path for it in old for at in it))
+        refuse_unused("--select", selector.unused, (at.path for it in old for at in it))
         if not any(sides):
             raise InvalidError("--select leaves nothing to compare.")
     return sides

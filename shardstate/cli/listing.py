@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from shardstate.checkpoint.steps import POOL
 from shardstate.cli import terminal
+from shardstate.cli.facts import leaf_data, manifest_data, summary, value_text
 from shardstate.cli.folding import fold
-from shardstate.cli.terminal import Exit, Outcome
-from shardstate.errors import CorruptError, Error, InvalidError, NotFoundError
+from shardstate.cli.runs import list_steps, survey
+from shardstate.cli.selecting import selected
+from shardstate.cli.terminal import Outcome
+from shardstate.errors import NotFoundError
 from shardstate.formats.opener import open_checkpoint
 from shardstate.formats.own.manifest import NAME, Leaf, Manifest
 from shardstate.formats.own.names import step_of
-from shardstate.storage import Folder, StorageOptions, open_folder
-from shardstate.text import brief, count, printed, size, table
-from shardstate.tree import values
-from shardstate.tree.globs import Selector, near_miss
-from shardstate.tree.nodes import MAX_DEPTH
-from shardstate.tree.paths import KeyPath, Keys, print_key, show
-
-_T = TypeVar("_T")
-_P = TypeVar("_P", bound=Keys)
+from shardstate.storage import StorageOptions, open_folder
+from shardstate.text import brief, count, size, table
+from shardstate.tree.paths import KeyPath, print_key
 
 
 def inspect(
@@ -37,12 +32,12 @@ def inspect(
 ) -> Outcome:
     folder = open_folder(path, storage_options)
     if folder.size(NAME) is None and any(step_of(n) is not None for n in folder.folders()):
-        return _steps(path, _survey(folder))
+        return list_steps(path, survey(folder))
     try:
         opened = open_checkpoint(path, storage_options)
     except NotFoundError:
-        if found := _survey(folder):
-            return _steps(path, found)
+        if found := survey(folder):
+            return list_steps(path, found)
         raise
     for note in opened.notes:
         terminal.complain("Warning", note)
@@ -52,36 +47,17 @@ def inspect(
     def lines() -> Iterator[str]:
         yield f"{path}: {summary(manifest)}"
         if manifest._metadata is not None:
-            yield f"metadata: {brief(_text(manifest._metadata, manifest), 600)}"
+            yield f"metadata: {brief(value_text(manifest._metadata, manifest), 600)}"
         if manifest.metric is not None:
             yield f"metric: {manifest.metric}"
         tree = _Branch.of(leaves, manifest)
         yield from table(tree.rows(depth or math.inf, not unfold), "<<><")
 
     def data() -> Any:
-        described = [_leaf_data(at, leaf, manifest) for at, leaf in leaves.items()]
-        return {"path": path, **_manifest_data(manifest), "leaves": described}
+        described = [leaf_data(at, leaf, manifest) for at, leaf in leaves.items()]
+        return {"path": path, **manifest_data(manifest), "leaves": described}
 
     return Outcome(lines, data)
-
-
-def selected(leaves: dict[_P, _T], select: list[str] | None) -> dict[_P, _T]:
-    if select is None:
-        return leaves
-    selector = Selector(select)
-    kept = {path: leaf for path, leaf in leaves.items() if selector(path)}
-    refuse_unused("--select", selector.unused, leaves)
-    return kept
-
-
-def refuse_unused(option: str, unused: set[str], paths: Iterable[Keys]) -> None:
-    for text in sorted(unused):
-        raise InvalidError(f"{option} {text!r} matches nothing{near_miss(text, map(show, paths))}.")
-
-
-def summary(manifest: Manifest) -> str:
-    tensors, ranks = count(len(manifest._catalog), "tensor"), count(manifest.world_size, "rank")
-    return f"{manifest.format}, {tensors}, {size(manifest.nbytes)}, saved by {ranks}"
 
 
 @dataclass(slots=True)
@@ -112,7 +88,7 @@ class _Branch:
     def _of_leaf(leaf: Leaf, manifest: Manifest) -> _Branch:
         note = f"per rank ({leaf.per_rank})" if leaf.per_rank else ""
         if leaf.shape is None:
-            return _Branch(brief(_text(leaf._code, manifest)), note=note)
+            return _Branch(brief(value_text(leaf._code, manifest)), note=note)
         what, layout = _form_texts(leaf.dtype_name, leaf.shape, leaf._layout)
         if leaf.tied_to:
             return _Branch(what, note=f"tied to {leaf.tied_to}", tensors=1)
@@ -159,120 +135,3 @@ def _rows(parents: list[_Branch], indent: str, depth: float, folded: bool) -> It
             yield [indent + name, first.what, nbytes, first.note or layouts]
         else:
             yield [indent + name, ", ".join(filter(None, [first.what, first.note]))]
-
-
-class _Named(str):
-    """Stands for a value of torch's."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def _decoded(code: Any, manifest: Manifest, depth: int = 0) -> Any:
-    """The value, without the import of torch that a dtype, a device or a size would take."""
-    if type(code) is list and code and depth < MAX_DEPTH and "'torch." in repr(code):
-        tag, *parts = code
-        parts = [_decoded(part, manifest, depth + 1) for part in parts]
-        if tag == "dict" and all(type(key) in values.SCALARS for key in parts[::2]):
-            return dict(zip(parts[::2], parts[1::2], strict=False))
-        if tag in ("list", "tuple"):
-            return parts if tag == "list" else tuple(parts)
-        if tag in ("torch.dtype", "torch.device", "torch.Size"):
-            inside = parts if tag == "torch.Size" else ", ".join(map(str, parts))
-            return _Named(f"torch.{inside}" if tag == "torch.dtype" else f"{tag}({inside})")
-    return manifest._decode(code)
-
-
-def _text(code: Any, manifest: Manifest) -> str:
-    return printed(_decoded(code, manifest))
-
-
-def as_json(value: Any) -> Any:
-    """The value if JSON has its like, and otherwise its printed form."""
-    cls = type(value)
-    if cls in (list, tuple):
-        return list(map(as_json, value))
-    if cls is dict and all(type(key) is str for key in value):
-        return {key: as_json(item) for key, item in value.items()}
-    if value is None or cls in (bool, str) or (cls is int and value.bit_length() <= 1024):
-        return value
-    return terminal.json_number(value) if cls is float else printed(value)
-
-
-def _manifest_data(manifest: Manifest) -> dict[str, Any]:
-    return {
-        "format": manifest.format,
-        "world_size": manifest.world_size,
-        "tensors": len(manifest._catalog),
-        "nbytes": manifest.nbytes,
-        "metric": terminal.json_number(manifest.metric),
-        "metadata": as_json(_decoded(manifest._metadata, manifest)),
-    }
-
-
-def _leaf_data(path: KeyPath, leaf: Leaf, manifest: Manifest) -> dict[str, Any]:
-    data: dict[str, Any] = {"path": str(path), "per_rank": leaf.per_rank}
-    if leaf.shape is None:
-        return data | {"value": as_json(_decoded(leaf._code, manifest))}
-    return data | {
-        "shape": leaf.shape,
-        "dtype": leaf.dtype_name,
-        "nbytes": leaf.nbytes,
-        "layout": leaf.layout,
-        "tied_to": leaf.tied_to and str(leaf.tied_to),
-    }
-
-
-def _survey(folder: Folder) -> dict[str, Manifest | Error]:
-    """The checkpoints one level down. Another system's are sought only in numbered folders."""
-    found: dict[str, Manifest | Error] = {}
-    for name in sorted(set(folder.folders()) - {POOL}, key=_natural):
-        if not re.search("[0-9]", name) and folder.size(f"{name}/{NAME}") is None:
-            continue
-        try:
-            found[name] = open_checkpoint(folder.child(name)).manifest
-        except Error as error:
-            if step_of(name) is not None or type(error) is not NotFoundError:
-                found[name] = error
-    return found
-
-
-def _natural(name: str) -> list[Any]:
-    parts = re.split("([0-9]{1,30})", name)
-    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
-
-
-def _state(found: Manifest | Error) -> str:
-    if isinstance(found, Manifest):
-        return "complete"
-    if isinstance(found, NotFoundError):
-        return "unfinished"
-    return "damaged" if isinstance(found, CorruptError) else "unreadable"
-
-
-def _steps(path: str, found: dict[str, Manifest | Error]) -> Outcome:
-    complete = [name for name, it in found.items() if isinstance(it, Manifest)]
-
-    def row(name: str, it: Manifest | Error) -> list[str]:
-        if not isinstance(it, Manifest):
-            return [name, _state(it) + f": {it}" * (not isinstance(it, NotFoundError))]
-        facts = it.format, f"{len(it._catalog):,}", size(it.nbytes), f"{it.world_size:,}"
-        return [name, *facts, "" if it.metric is None else f"{it.metric:.6g}"]
-
-    def lines() -> Iterator[str]:
-        yield f"{path}: {count(len(complete), 'checkpoint')}"
-        has_metrics = any(getattr(it, "metric", None) is not None for it in found.values())
-        head = ["name", "format", "tensors", "size", "ranks", "metric" * has_metrics]
-        yield from table([head, *(row(*item) for item in found.items())], "<<>>>>")
-
-    def data() -> Any:
-        steps = [
-            {"name": name, "step": step_of(name), "state": _state(it)}
-            | (_manifest_data(it) if isinstance(it, Manifest) else {"error": str(it)})
-            for name, it in found.items()
-        ]
-        return {"path": path, "steps": steps}
-
-    return Outcome(
-        lines, data, Exit.DAMAGED if "damaged" in map(_state, found.values()) else Exit.OK
-    )

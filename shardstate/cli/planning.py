@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardstate.checkpoint.plans import plan_load
-from shardstate.cli import listing
 from shardstate.cli.folding import ranges
+from shardstate.cli.selecting import selected
 from shardstate.cli.terminal import Outcome
 from shardstate.errors import InvalidError
 from shardstate.formats.opener import open_checkpoint
@@ -39,7 +39,7 @@ def plan(
     manifest = open_checkpoint(path, storage_options).manifest
     if reads and manifest.format != "shardstate":
         raise InvalidError(f"--reads is for the shardstate format, and this is {manifest.format}.")
-    tree = _tensors(listing.selected(manifest.leaves, select))
+    tree = _tensors(selected(manifest.leaves, select))
     matched = flatten(match(tree, specs | {"*": specs.get("*", P())}))
     # A glob for a weight matches its optimizer's step count too, which has no dim to split.
     laid_out = abstract(
