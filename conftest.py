@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import shardstate as ss
 from tests.ranks import Pools
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -26,3 +27,14 @@ def ranks():
     pools = Pools()
     yield pools.run
     pools.close()
+
+
+@pytest.fixture
+def again(tmp_path):
+    """``again(tree, **options)`` saves the tree, and loads it with the options."""
+
+    def save_and_load(tree, **options):
+        ss.save(tmp_path, tree)
+        return ss.load(tmp_path, **options)
+
+    return save_and_load

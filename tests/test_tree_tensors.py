@@ -11,15 +11,6 @@ from shardstate.testing import assert_equal
 pytestmark = pytest.mark.filterwarnings("error", "ignore:Sparse", "ignore:.*quantize")
 
 
-@pytest.fixture
-def again(tmp_path):
-    def save_and_load(tree, **options):
-        ss.save(tmp_path, tree)
-        return ss.load(tmp_path, **options)
-
-    return save_and_load
-
-
 def test_arrays_without_elements_or_dims(again):
     tree = [
         torch.ones(0),

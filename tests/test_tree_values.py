@@ -31,15 +31,6 @@ def t(*numbers):
     return torch.tensor(numbers, dtype=torch.float32)
 
 
-@pytest.fixture
-def again(tmp_path):
-    def save_and_load(tree, **options):
-        ss.save(tmp_path, tree)
-        return ss.load(tmp_path, **options)
-
-    return save_and_load
-
-
 class Point(NamedTuple):
     x: Any
     y: Any = 0
