@@ -204,28 +204,21 @@ def test_share_groups_ranks_by_value(rows):
         assert all(ranks.dtype == np.int64 for values in shared for _, ranks in values)
 
 
-def test_share_moves_each_value_once_and_only_to_ranks_that_lack_it(monkeypatch):
-    uploaded, downloaded = [], []
-    upload, download = Board.upload, Board.download
+def test_share_moves_a_long_value_only_if_ranks_differ_and_then_from_one_rank(monkeypatch):
+    uploaded, upload = {}, Board.upload
 
-    def spy_upload(self, name, value, tick):
-        uploaded.append(len(value))
+    def spy(self, name, value, tick):
+        uploaded[name] = len(value) // 1000
         upload(self, name, value, tick)
 
-    def spy_download(self, sizes, tick):
-        downloaded.extend(sizes.values())
-        return download(self, sizes, tick)
-
-    monkeypatch.setattr(Board, "upload", spy_upload)
-    monkeypatch.setattr(Board, "download", spy_download)
+    monkeypatch.setattr(Board, "upload", spy)
 
     def run(group):
         with join(group, LONG, "save") as team:
-            team.share(bytes(90_000), bytes(70_000 if team.rank == 2 else 50_000))
+            team.share(bytes(90_000), bytes(50_000 if team.rank in (0, 3) else 70_000))
 
     threads(4, run)
-    assert sorted(uploaded) == [50_000, 70_000]
-    assert sorted(downloaded) == [50_000, 70_000, 70_000, 70_000]
+    assert uploaded == {"post/2/1": 70, "answer/2": 120}
 
 
 def test_more_ranks_than_one_inbox_holds(monkeypatch):

@@ -60,10 +60,6 @@ class Call:
         self._jobs.put(lambda: member.answer(answer))
         return answer
 
-    def swap(self, uploads: dict[str, bytes], sizes: dict[str, int]) -> dict[str, bytes]:
-        """Upload some values, and download others that are named with their sizes in bytes."""
-        return self._run(lambda: self._member.swap(uploads, sizes))
-
     def finish(self) -> None:
         """Return once every rank has got this far."""
         self._run(self._member.finish)

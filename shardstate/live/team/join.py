@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import numbers
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgpack
 import numpy as np
@@ -22,6 +24,8 @@ from shardstate.text import brief
 DEFAULT_TIMEOUT_SECONDS = 600.0
 
 _SHORT_BYTES = 256
+_MANY_RANKS = 64
+"""With fewer, compressing an answer would take longer than sending it."""
 
 _Token: TypeAlias = bytes | tuple[str, int]
 """Stands for a payload: a short one itself, or the digest and size of a long one."""
@@ -61,25 +65,25 @@ class Team:
             return [[(payload, np.zeros(1, np.int64))] for payload in payloads]
         tokens = [_token(payload) for payload in payloads]
         answer = self._call.decide("share", msgpack.packb(tokens), _tally)
-        tallies = [
-            [(token, _expand(ranks, self.size)) for token, ranks in tally]
-            for tally in msgpack.unpackb(answer, use_list=False)
-        ]
+        tallies = [(distinct, _holders(steps, self.size)) for distinct, steps in _inflate(answer)]
         values = dict(zip(tokens, payloads, strict=True))
 
-        # A long value that not every rank has is uploaded by one rank that has it.
-        uploaders = {
-            token: ranks[0]
+        # A long value that not every rank has comes from the first rank that has it.
+        uploads = [
+            (ranks[0], token)
+            for distinct, holders in tallies
+            for token, ranks in zip(distinct, holders, strict=True)
+            if isinstance(token, tuple) and len(distinct) > 1
+        ]
+        if uploads:
+            own = msgpack.packb([values[token] for rank, token in uploads if rank == self.rank])
+            in_order = (token for _, token in sorted(uploads, key=lambda upload: upload[0]))
+            answer = self._call.decide("upload", own, _relay)
+            values.update(zip(in_order, _inflate(answer), strict=True))
+        return [
+            [(values.get(token, token), ranks) for token, ranks in zip(*tally, strict=True)]
             for tally in tallies
-            for token, ranks in tally
-            if isinstance(token, tuple) and len(ranks) < self.size
-        }
-        if uploaders:
-            uploads = {it[0]: values[it] for it, rank in uploaders.items() if rank == self.rank}
-            wanted = {it[0]: it[1] for it in uploaders if it not in values}
-            for digest, value in self._call.swap(uploads, wanted).items():
-                values[digest, len(value)] = value
-        return [[(values.get(token, token), ranks) for token, ranks in tally] for tally in tallies]
+        ]
 
     def require_same(self, **options: object) -> None:
         """Raise on every rank unless each of the options prints alike on all."""
@@ -157,13 +161,33 @@ def _tally(messages: list[bytes]) -> bytes:
         raise MismatchError(f"ranks shared different numbers of payloads: {sorted(counts)}")
     tallies = []
     for tokens in zip(*rows, strict=True):
-        holders: dict[_Token, list[int]] = {}
-        for rank, token in enumerate(tokens):
-            holders.setdefault(token, []).append(rank)
-        # `None` stands for all ranks, so that the usual answer does not grow with the group.
-        tallies.append(list(holders.items()) if len(holders) > 1 else [(tokens[0], None)])
-    return bytes(msgpack.packb(tallies))
+        distinct: dict[_Token, int] = {}
+        column = [distinct.setdefault(token, len(distinct)) for token in tokens]
+        # The usual answer, that all ranks agree, does not grow with the group. Where ranks lie on
+        # a mesh, the steps from one rank's number to the next repeat, and so compress.
+        steps = np.diff(column).astype("<i4").tobytes() if len(distinct) > 1 else None
+        tallies.append((list(distinct), steps))
+    return _deflate(tallies, len(messages))
 
 
-def _expand(ranks: tuple[int, ...] | None, size: int) -> Ints:
-    return np.arange(size, dtype=np.int64) if ranks is None else np.array(ranks, np.int64)
+def _holders(steps: bytes | None, size: int) -> list[Ints]:
+    """The ranks that gave each distinct value."""
+    if steps is None:
+        return [np.arange(size, dtype=np.int64)]
+    column = np.append(0, np.cumsum(np.frombuffer(steps, "<i4")))
+    ranks, ends = np.argsort(column, kind="stable"), np.cumsum(np.bincount(column)).tolist()
+    return [ranks[begin:end] for begin, end in itertools.pairwise([0, *ends])]
+
+
+def _relay(messages: list[bytes]) -> bytes:
+    values = [value for message in messages for value in msgpack.unpackb(message)]
+    return _deflate(values, len(messages))
+
+
+def _deflate(answer: object, size: int) -> bytes:
+    """The store sends an answer to every rank, and what differs by rank differs little."""
+    return zlib.compress(msgpack.packb(answer), 6 if size >= _MANY_RANKS else 0)
+
+
+def _inflate(answer: bytes) -> Any:
+    return msgpack.unpackb(zlib.decompress(answer), use_list=False)

@@ -114,13 +114,6 @@ class Member(abc.ABC):
         if failure := self._watch.judge():
             self._settle(failure.encode())
 
-    def swap(self, uploads: dict[str, bytes], sizes: dict[str, int]) -> dict[str, bytes]:
-        """Upload some values, wait until all ranks have, and download those in ``sizes``."""
-        for name, value in uploads.items():
-            self._board.upload(name, value, self.tick)
-        self._barrier()
-        return self._board.download(sizes, self.tick)
-
     def leave(self) -> None:
         """Report this rank's failure, if any, and clear up."""
         if self.failure:
@@ -148,9 +141,6 @@ class Member(abc.ABC):
 
     @abc.abstractmethod
     def _listen(self) -> None: ...
-
-    @abc.abstractmethod
-    def _barrier(self) -> None: ...
 
     @abc.abstractmethod
     def _let_others_leave(self) -> None: ...
@@ -297,10 +287,6 @@ class Leader(Member):
             )
             self._settle(Failure(message, (rank,)).encode())
 
-    def _barrier(self) -> None:
-        self._collect("swap")
-        self.answer(b"")
-
     def _let_others_leave(self) -> None:
         # This process may host the store, and exit as soon as the call returns.
         deadline = time.monotonic() + (self.linger_seconds if self.failure else self.timeout)
@@ -368,9 +354,6 @@ class Follower(Member):
         if beat != self._leader_beat:
             self._leader_beat = beat
             self._watch.hear(0)
-
-    def _barrier(self) -> None:
-        self.ask("swap", b"")
 
     def _let_others_leave(self) -> None:
         """Followers leave at once."""
