@@ -14,13 +14,18 @@ from shardstate.plan.copies import Ints
 
 MIN_SPLIT_BYTES = 256 << 10
 """A piece is not cut into parts smaller than this merely to even out the writers."""
+_FEW_WRITERS = 4
+"""More replicas than this share the work only if each gets `MIN_SPLIT_BYTES`.
+
+Otherwise every reader would open a blob for each of an optimizer's step counts.
+"""
 
 
 def assign_writers(held: Catalog) -> Catalog:
     """The same arrays, laid out so that each piece has one owner, who holds it in ``held``.
 
     Arrays with the same owners are laid end to end, and that line is cut into as many equal
-    lengths as there are replicas. So the result grows as arrays + ranks.
+    lengths as there are replicas to write it. So the result grows as arrays + ranks.
     """
     groups: dict[Owners, int] = {}
     group_of_form = [
@@ -45,7 +50,8 @@ def assign_writers(held: Catalog) -> Catalog:
 
 
 def _share(forms: list[Form], nbytes: Ints, owners: Owners, turn: int) -> list[Form]:
-    replicas = owners.replicas
+    worthwhile = int(nbytes.sum()) // (len(owners) * MIN_SPLIT_BYTES)
+    replicas = min(owners.replicas, max(worthwhile, _FEW_WRITERS))
 
     @functools.cache
     def writers(replica: int) -> Owners:
