@@ -135,7 +135,7 @@ def _load(
                 fit.arrays.settle(equal, same)
             checksums, reports, requests, modes = team.share(
                 reader.manifest._checksum,
-                fit.report.pack(),
+                fit.report.pack(reader.manifest._tree),
                 meshes.request(fit.arrays.meshes),
                 repr(cooperative).encode(),
             )
@@ -151,7 +151,7 @@ def _load(
                     "on a file system that they share, or pass group=ss.LOCAL."
                 )
             source = f"The checkpoint at {reader.path!r}"
-            notes = fit.report.judge(reports, source, options.strict)
+            notes = fit.report.judge(reports, reader.manifest._tree, source, options.strict)
             meshes.make_requested(requests, team)
 
             touched = options.in_place

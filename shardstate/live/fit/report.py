@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from shardstate.errors import MismatchError
 from shardstate.plan.copies import Ints
+from shardstate.tree import structure
 from shardstate.tree.globs import NearMisses
 from shardstate.tree.paths import Keys, listing, show
 from shardstate.tree.values import pack, unpack
@@ -22,7 +24,7 @@ _UNUSED = "in the checkpoint, but not in the target"
 class Report:
     problems: list[tuple[str, str, bool]] = field(default_factory=list)
     """A path, what is wrong there, and whether it is an error even with ``strict=False``."""
-    unused: list[str] = field(default_factory=list)
+    unused: list[Keys] = field(default_factory=list)
     """What this rank has no place for. It is a problem only if no rank has."""
     notes: dict[str, list[str]] = field(default_factory=dict)
     """Warnings, each with the paths that it is about."""
@@ -38,27 +40,43 @@ class Report:
         if own:
             self.problem(path, _UNUSED)
         else:
-            self.unused.append(show(path))
+            self.unused.append(path)
 
     def note(self, path: Keys, text: str) -> None:
         self.notes.setdefault(text, []).append(show(path))
 
-    def pack(self) -> bytes:
-        return pack([self.problems, self.unused])
+    def pack(self, stored: Any) -> bytes:
+        """``stored`` is the checkpoint's whole tree, which all ranks have.
+
+        A pipeline stage has no place for most of it, so unused leaves travel as runs of numbers.
+        """
+        labels = set(self._labels(stored))
+        numbers = {label for label in labels if isinstance(label, int)}
+        edges = numbers ^ {number + 1 for number in numbers}
+        return pack([self.problems, sorted(edges), sorted(labels - numbers)])
+
+    def _labels(self, stored: Any) -> list[int | str]:
+        """Each unused leaf's number in ``stored``, or else its printed path."""
+        leaves = structure.leaves(stored, variants=False) if self.unused else ()
+        numbers = {path: number for number, (path, _) in enumerate(leaves)}
+        return [numbers[path] if path in numbers else show(path) for path in self.unused]
 
     def judge_alone(self, source: str, strict: bool) -> list[str]:
-        return self.judge([(self.pack(), np.zeros(1, np.int64))], source, strict)
+        return self.judge([(self.pack(None), np.zeros(1, np.int64))], None, source, strict)
 
-    def judge(self, reports: Sequence[tuple[bytes, Ints]], source: str, strict: bool) -> list[str]:
+    def judge(
+        self, reports: Sequence[tuple[bytes, Ints]], stored: Any, source: str, strict: bool
+    ) -> list[str]:
         """Raise for what all ranks' ``reports`` show, or return this rank's warnings."""
         warnings = [f"{listing(paths)}: {text}" for text, paths in self.notes.items()]
+        all_problems, edges, names = zip(*(unpack(packed) for packed, _ in reports), strict=True)
+        nowhere = _in_all_runs(edges) | set.intersection(*map(set, names))
+        labelled = zip(self.unused, self._labels(stored), strict=True) if nowhere else ()
+        unplaced = [(show(path), _UNUSED, False) for path, label in labelled if label in nowhere]
         seen_by: dict[tuple[str, str, bool], list[int]] = {}
-        unpacked = [(*unpack(packed), ranks.tolist()) for packed, ranks in reports]
-        nowhere = set.intersection(*(set(unused) for _, unused, _ in unpacked))
-        for problems, unused, ranks in unpacked:
-            unplaced = [(path, _UNUSED, False) for path in unused if path in nowhere]
+        for problems, (_, ranks) in zip(all_problems, reports, strict=True):
             for problem in dict.fromkeys([*map(tuple, problems), *unplaced]):
-                seen_by.setdefault(problem, []).extend(ranks)
+                seen_by.setdefault(problem, []).extend(ranks.tolist())
         if not seen_by:
             return warnings
 
@@ -76,3 +94,10 @@ class Report:
             return [difference + "With strict=False, these were skipped.", *warnings]
         way_out = " Use rename= or select=, or strict=False to skip these." * (not fatal)
         raise MismatchError(f"{difference}Nothing was changed.{way_out}")
+
+
+def _in_all_runs(edges: Sequence[list[int]]) -> set[int]:
+    """The numbers that lie in a run of every list, each of which is start, stop, start, ..."""
+    starts, stops = np.array([edge for own in edges for edge in own], np.int64).reshape(-1, 2).T
+    begun, ended = np.bincount(starts, minlength=stops.max(initial=-1) + 1), np.bincount(stops)
+    return set(np.flatnonzero(np.cumsum(begun - ended) == len(edges)).tolist())
