@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from shardstate.errors import InvalidError
 from shardstate.layout.box import Shape
 from shardstate.layout.mesh import Dim, Mesh, P
+from shardstate.options import whole_number
 
 
 class Rule:
@@ -43,6 +43,4 @@ def fsdp(axis: str | tuple[str, ...] | None = None, *, min_elements: int = 0) ->
     >>> fsdp().spec(mesh, (8, 3)), fsdp(min_elements=100).spec(mesh, (8, 3))
     (P('shard'), P())
     """
-    if type(min_elements) is not int or min_elements < 0:
-        raise InvalidError(f"min_elements is {min_elements!r}. Pass an int from 0 up.")
-    return Rule(axis, min_elements)
+    return Rule(axis, whole_number("min_elements", min_elements, 0))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from shardstate import text
+
 _MOST_ROWS = 24
 
 
@@ -32,8 +34,7 @@ class Plan:
         if len(rows) > _MOST_ROWS:
             rows[_MOST_ROWS - 4 : -4] = [["..."] * len(rows[0])]
         rows = [["rank", *columns], *rows, ["all", *(f"{sum(c):,}" for c in columns.values())]]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+        return "\n".join(text.table(rows, ">" * len(rows[0])))
 
 
 @dataclass(frozen=True, slots=True, repr=False)
