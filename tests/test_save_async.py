@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import shardstate as ss
-from shardstate.checkpoint import agree, background, snapshot
+from shardstate.checkpoint import background, shares, snapshot
 from shardstate.formats.own import commit
 from shardstate.testing import assert_equal
 from tests import files
@@ -101,7 +101,11 @@ def test_trees_of_changing_shape_and_trees_without_tensors(tmp_path, options):
 def test_memory_and_plans_are_reused(tmp_path, monkeypatch):
     state = {"w": torch.zeros(5, 77), "step": 0}
     ss.save_async(tmp_path, state).result()
-    for module, name in [(snapshot, "_allocate"), (snapshot, "Catalog"), (agree, "assign_writers")]:
+    for module, name in [
+        (snapshot, "_allocate"),
+        (snapshot, "Catalog"),
+        (shares, "assign_writers"),
+    ]:
         monkeypatch.setattr(module, name, None)
     state = {"w": torch.ones(5, 77), "step": 1}
     ss.save_async(tmp_path, state).result()

@@ -1,4 +1,4 @@
-"""Joining the ranks' captures into one tree, and sharing out the writing. This touches no file."""
+"""Joining the ranks' captures into one tree, and comparing their replicas. This touches no file."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardstate import engine
 from shardstate.checkpoint.capture import Capture, Replicas
 from shardstate.errors import InvalidError, MismatchError
+from shardstate.live.collector import gc_paused
 from shardstate.live.describe import Role
+from shardstate.live.diverged import keep_for_each_rank
 from shardstate.live.held import Held, views_of
 from shardstate.live.replicas import find_differing
 from shardstate.live.team import Team
 from shardstate.live.union import Union
 from shardstate.plan.catalog import Catalog
-from shardstate.plan.transfers import Transfers, Views, plan_transfers
-from shardstate.plan.writers import assign_writers
+from shardstate.plan.transfers import Views
 from shardstate.tree import structure
 from shardstate.tree.globs import near_miss
 from shardstate.tree.paths import listing, show
@@ -42,7 +42,8 @@ def agree(team: Team, capture: Capture) -> Agreed:
     options = pack([capture.replicas, capture.unused_globs, capture.selected_nothing])
     *parts, all_options = team.share(*capture.parts(), options)
     _check_options([unpack(packed) for packed, _ in all_options], capture)
-    union = Union(*parts, me=team.rank)
+    with gc_paused():
+        union = Union(*parts, me=team.rank)
     team.progress.advance()
     views, buffers = check_replicas(team, union, capture.helds.__getitem__, capture.replicas)
     if diverged := [show(at) for at, reason in union.diverged.items() if reason == "diverged"]:
@@ -70,6 +71,7 @@ def check_replicas(
 ) -> tuple[Views, engine.Buffers]:
     """Compare the replicas, and have the union keep each rank's where they may differ."""
 
+    @gc_paused()
     def mine() -> tuple[Views, list[Any]]:
         rows = union.rows
         return views_of((array, rows.get(array), held_at(n)) for array, n in union.mine.items())
@@ -94,7 +96,7 @@ def check_replicas(
             "with Piece or PerRank."
         )
     if differing:
-        union.keep_for_each_rank(differing)
+        keep_for_each_rank(union, differing)
         views, _ = mine()
     if union.diverged and replicas == "error":
         raise MismatchError(
@@ -102,30 +104,3 @@ def check_replicas(
             "replicas='error' nothing was saved. If that is meant, wrap it in PerRank."
         )
     return views, buffers
-
-
-class Plans:
-    """Who writes what. It remembers the last plan, as a run saves the same layout many times."""
-
-    def __init__(self) -> None:
-        self._last: tuple[object, tuple[Catalog, Transfers]] | None = None
-
-    def share_out(
-        self, agreed: Agreed, wanted: NDArray[np.bool_], rank: int
-    ) -> tuple[Catalog, Transfers]:
-        """The catalog with one writer for each piece of the ``wanted`` arrays, and this rank's."""
-        held = agreed.held
-        key = held.forms, held.form_of.tobytes(), agreed.views, wanted.tobytes(), rank
-        if self._last is None or self._last[0] != key:
-            catalog = assign_writers(held) if wanted.all() else _assign_some(held, wanted)
-            pieces = plan_transfers(catalog, agreed.views)
-            own = pieces[(pieces.owner == rank) & wanted[pieces.array]].once_each()
-            self._last = key, (catalog, own)
-        return self._last[1]
-
-
-def _assign_some(held: Catalog, wanted: NDArray[np.bool_]) -> Catalog:
-    forms, assigned = held.to_list(), assign_writers(Catalog(held.forms, held.form_of[wanted]))
-    for array, form in zip(np.flatnonzero(wanted).tolist(), assigned.to_list(), strict=True):
-        forms[array] = form
-    return Catalog.of(forms)

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from shardstate.checkpoint.agree import Plans
+from shardstate.checkpoint.shares import Plans
 from shardstate.checkpoint.snapshot import Staging
 from shardstate.live.team import Group, StoreGroup, WithdrawnError
 

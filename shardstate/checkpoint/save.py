@@ -11,9 +11,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from shardstate.checkpoint.agree import Plans
 from shardstate.checkpoint.background import Saved, SaveFuture, is_exiting, logger, writer_for
 from shardstate.checkpoint.capture import Capture, Replicas
+from shardstate.checkpoint.shares import Plans
 from shardstate.checkpoint.snapshot import Snapshot
 from shardstate.checkpoint.store import Request, store
 from shardstate.errors import InvalidError

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardstate.checkpoint.agree import Plans, agree
+from shardstate.checkpoint.agree import agree
 from shardstate.checkpoint.capture import Capture
+from shardstate.checkpoint.shares import Plans
 from shardstate.checkpoint.steps import POOL
 from shardstate.checkpoint.unchanged import Unchanged
 from shardstate.errors import Error, MismatchError

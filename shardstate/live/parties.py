@@ -1,0 +1,131 @@
+"""The ranks' descriptions, unpacked: which ranks gave each, and what they have at a path."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardstate.errors import MismatchError
+from shardstate.live.describe import Kind, Role, digest
+from shardstate.live.seats import Shared
+from shardstate.plan.copies import Ints
+from shardstate.tree import structure, values
+from shardstate.tree.nodes import Node
+from shardstate.tree.paths import Keys, listing, show
+from shardstate.tree.structure import Hole, Value
+
+
+class Party:
+    """The ranks that gave one common part or, if it has a ``parent``, one private part too."""
+
+    def __init__(self, kinds: list[Any], kind_of: list[int], ranks: Ints, me: int) -> None:
+        self.kinds = [
+            Kind(tuple(shape), dtype, numpy, role, _frozen(scheme))
+            for shape, dtype, numpy, role, scheme in kinds
+        ]
+        self.kind_of, self.ranks, self.has_me = kind_of, ranks, me in ranks
+        # Of a common part: its digest, the private parties within it, and their distinct holes.
+        self.name = b""
+        self.parties: list[Party] = []
+        self.fillings: list[list[bytes | int]] = []
+        # For arrays that no other party has: the form of each kind, and the number of each array.
+        self.lone_forms: dict[int, int] = {}
+        self.lone_numbers: dict[int, int] = {}
+        # Of a private part.
+        self.parent: Party | None = None
+        self.holes: list[bytes | int] = []
+        self.declared: list[bytes] = []
+
+    def kind(self, number: int) -> Kind:
+        party = self.parent if self.parent and number >= 0 else self
+        return party.kinds[party.kind_of[max(number, ~number)]]
+
+    def declares(self, hole: Hole) -> bool:
+        return any(type(filling[hole.number]) is int for filling in self.fillings)
+
+    def fill(self, hole: Hole) -> Any:
+        found = self.holes[hole.number]
+        packed = self.declared[found] if isinstance(found, int) else found
+        return structure.decode(values.unpack(packed))
+
+
+def _frozen(data: Any) -> Any:
+    return tuple(map(_frozen, data)) if type(data) is list else data
+
+
+class Claim(NamedTuple):
+    """What a party has at one path."""
+
+    party: Party
+    node: Any
+
+    def signature(self) -> bytes:
+        """Equal for subtrees that differ in nothing but the values of their arrays."""
+        party, node = self
+        firsts: dict[int, int] = {}
+
+        def kind(number: int) -> Value:
+            return Value([firsts.setdefault(number, len(firsts)), *party.kind(number)])
+
+        return values.pack(structure.encode(structure.replace(int, kind, node)))
+
+
+def root_claims(common: Shared, holes: Shared, private: Shared, me: int) -> list[Claim]:
+    """The whole tree of each distinct common part."""
+    claims, fillings = {}, {}
+    for packed, ranks in common:
+        tree, kinds, kind_of = values.unpack(packed)
+        party = Party(kinds, kind_of, ranks, me)
+        party.name = digest(packed)
+        claims[party.name] = Claim(party, structure.decode(tree, holes=True))
+    for packed, _ in holes:
+        name, filling = values.unpack(packed)
+        claims[name].party.fillings.append(filling)
+        fillings[digest(packed)] = claims[name].party, filling
+    for packed, ranks in private:
+        name, declared, kinds, kind_of = values.unpack(packed)
+        party = Party(kinds, kind_of, ranks, me)
+        party.parent, party.holes, party.declared = *fillings[name], declared
+        party.parent.parties.append(party)
+    return list(claims.values())
+
+
+def ranks_of(claims: list[Claim]) -> Ints:
+    return np.sort(np.concatenate([claim.party.ranks for claim in claims]))
+
+
+def differs_inside(claims: list[Claim]) -> bool:
+    """Whether a composite tensor that may differ by rank does so in its shapes or its values."""
+    versions = [(party, node, filling) for party, node in claims for filling in party.fillings]
+    found = set()
+    for party, node, filling in versions if len(versions) > 1 else ():
+        inside: list[Any] = []
+        for path, leaf in structure.leaves(node):
+            if type(leaf) is int and party.kind(leaf).role == Role.MUST_AGREE:
+                return False
+            if type(leaf) is int:
+                inside.append((path, party.kind(leaf)[:3]))
+            else:
+                inside.append(
+                    filling[leaf.number] if type(leaf) is Hole else values.pack(leaf.code)
+                )
+        found.add(tuple(inside))
+    return len(found) > 1
+
+
+def disagreement(variants: list[list[Claim]], path: Keys) -> MismatchError:
+    def said(claims: list[Claim]) -> str:
+        party, node = claims[0]
+        what = "a Python value"
+        if type(node) is int:
+            what = f"{party.kind(node).dtype}{list(party.kind(node).shape)}"
+        elif type(node) is Node:
+            what = f"a {node.kind} of {len(node.children)}"
+        return f"{what} on rank {listing(map(str, ranks_of(claims)), 4)}"
+
+    return MismatchError(
+        f"{show(path)}: the ranks disagree about a parameter or a sharded leaf. It is "
+        f"{'; '.join(map(said, variants[:4]))}. Give it one global shape and dtype, and put "
+        "what only some ranks have under dict keys of its own."
+    )
