@@ -19,6 +19,14 @@ def shared(payloads):
     return [(payload, np.array(own)) for payload, own in ranks.items()]
 
 
+def merged(given):
+    """The same, for payloads that each come with the ranks that give it."""
+    ranks = {}
+    for payload, some in given:
+        ranks.setdefault(payload, []).append(some)
+    return [(payload, np.sort(np.concatenate(own))) for payload, own in ranks.items()]
+
+
 def unions(descriptions):
     """A function from a rank to the `Union` that it would make."""
     parts = list(map(shared, zip(*(d.pack() for d in descriptions), strict=True)))

@@ -1,10 +1,8 @@
-"""One rank's view of jobs too large to run. ``python -m tests.scale`` times its planning."""
+"""Jobs too large to run: any one rank's tree, and what all the ranks would share."""
 
 import bisect
-import gc
 import itertools
 import math
-import time
 
 import numpy as np
 import torch
@@ -22,7 +20,7 @@ from shardstate.live.union import Union
 from shardstate.plan.transfers import plan_transfers
 from shardstate.plan.writers import assign_writers, bytes_per_rank
 from shardstate.tree import values
-from tests.planning import describe, shared
+from tests.planning import describe, merged, shared
 
 MESHES = ["fsdp", "fsdp x tp", "hsdp", "ddp"]
 PIECES = ["rows", "one flat buffer", "each leaf flat"]
@@ -36,9 +34,24 @@ def llama(leaves):
     return [*ends, *itertools.islice(itertools.cycle(block), leaves - len(ends))]
 
 
-def hollow(shape):
-    """A tensor of its own that takes no memory."""
-    return torch.empty((), dtype=torch.bfloat16).expand(shape)
+def hollow(shape, dtype=torch.bfloat16):
+    """Zeros of their own that take no memory."""
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def shard(leaf, rank, make=hollow):
+    """A rank's part of an `Abstract` on a mesh."""
+    local = sharding.window(leaf.shape, leaf.layout.cuts, leaf.layout.shard_of(rank)).local_shape
+    return Shard(make(local, dtype=leaf.dtype), leaf.shape, leaf.layout, rank)
+
+
+def seats(leaves):
+    """The seat of each rank of the leaves' one mesh, in order."""
+    shards = []
+    for layout in dict.fromkeys(leaf.layout for leaf in leaves):
+        holders = layout.grid((1, 1)).owners
+        shards.append(np.argsort(holders.ranks) // holders.replicas)
+    return [values.pack([own, []]) for own in np.transpose(shards).tolist()]
 
 
 class OnAMesh:
@@ -58,22 +71,70 @@ class OnAMesh:
         )
 
     def tree(self, rank):
-        def leaf(shape, layout):
-            local = sharding.window(shape, layout.cuts, layout.shard_of(rank)).local_shape
-            return Shard(hollow(local), shape, layout, rank)
-
-        return [leaf(x.shape, x.layout) for x in self.like]
+        return [shard(leaf, rank) for leaf in self.like]
 
     def parts(self):
-        """What the ranks would share. They differ only in their seats, which are made here."""
-        *same, seat = describe(self.tree(self.ranks - 1)).pack()
-        shards = []
-        for layout in dict.fromkeys(x.layout for x in self.like):
-            holders = layout.grid((1, 1)).owners
-            shards.append(np.argsort(holders.ranks) // holders.replicas)
-        seats = [values.pack([own, []]) for own in np.transpose(shards).tolist()]
-        assert seats[-1] == seat
-        return [*([(part, np.arange(self.ranks))] for part in same), shared(seats)]
+        """What the ranks would share. They differ only in their seats."""
+        *same, _ = describe(self.tree(0)).pack()
+        return [*([(part, np.arange(self.ranks))] for part in same), shared(seats(self.like))]
+
+
+class Pipeline:
+    """Llama 3 in float32 with Adam, under FSDP, tensor and pipeline parallelism.
+
+    The defaults give the model of 405 billion parameters. ``shrink`` divides every dim.
+    """
+
+    def __init__(self, stages, fsdp, tp, layers=126, shrink=1):
+        self.ranks = stages * fsdp * tp
+        self.stages = np.arange(self.ranks).reshape(stages, -1)
+        width, hidden, kv, words = (n // shrink for n in (16384, 53248, 1024, 128256))
+        rows, columns, norm = P(("tp", "dp")), P("dp", "tp"), ((width,), P("dp"))
+        block = {
+            "attention.wq": ((width, width), rows),
+            "attention.wk": ((kv, width), rows),
+            "attention.wv": ((kv, width), rows),
+            "attention.wo": ((width, width), columns),
+            "feed_forward.w1": ((hidden, width), rows),
+            "feed_forward.w2": ((width, hidden), columns),
+            "feed_forward.w3": ((hidden, width), rows),
+            "attention_norm": norm,
+            "ffn_norm": norm,
+        }
+        units = [
+            {"tok_embeddings": ((words, width), rows)},
+            *({f"layers.{n}.{name}": it for name, it in block.items()} for n in range(layers)),
+            {"norm": norm, "output": ((words, width), rows)},
+        ]
+        self.like = []
+        for ranks, own in zip(self.stages, np.array_split(units, stages), strict=True):
+            mesh = Mesh({"dp": fsdp, "tp": tp}, ranks=ranks)
+            weights = {f"{name}.weight": it for unit in own for name, it in unit.items()}
+            meta = {name: torch.empty(it[0], device="meta") for name, it in weights.items()}
+            self.like.append(ss.abstract(meta, mesh, {name: it[1] for name, it in weights.items()}))
+
+    def tree(self, rank, make=hollow):
+        like = self.like[rank // self.stages.shape[1]]
+        model, first, second = (
+            {k: shard(v, rank, make) for k, v in like.items()} for _ in range(3)
+        )
+        state = {
+            name: {"step": torch.zeros(()), "exp_avg": first[name], "exp_avg_sq": second[name]}
+            for name in like
+        }
+        group = {"lr": 8e-5, "betas": (0.9, 0.95), "eps": 1e-8, "params": list(like)}
+        return {"model": model, "optim": {"state": state, "param_groups": [group]}, "step": 1200}
+
+    def target(self, rank):
+        return self.tree(rank, torch.empty)
+
+    def parts(self):
+        """What the ranks would share. Those of one stage differ only in their seats."""
+        same = zip(
+            *(describe(self.tree(ranks[0])).pack()[:-1] for ranks in self.stages), strict=True
+        )
+        own = [seat for like in self.like for seat in seats(like.values())]
+        return [*(merged(zip(part, self.stages, strict=True)) for part in same), shared(own)]
 
 
 class InPieces:
@@ -139,25 +200,3 @@ def manifest_bytes(union, stored):
     data = encode.encode(Manifest(union.world_size, union.tree, stored, [blobs]))
     assert decode.decode(data, "manifest")._catalog.to_list() == stored.to_list()
     return len(data)
-
-
-def seconds(function, *args):
-    for cache in (sharding.window, sharding._cut_dim, sharding._holders, sharding._shard_of):
-        cache.cache_clear()
-    gc.collect()
-    start = time.process_time()
-    function(*args)
-    return f"{time.process_time() - start:.2f} s"
-
-
-def main():
-    for parallelism in MESHES + PIECES:
-        job = (OnAMesh if parallelism in MESHES else InPieces)(1000, 16384, parallelism)
-        args = job.tree(15), job.parts(), 15
-        pure = seconds(ss.plan_save, job.like) if parallelism in MESHES else ""
-        size = manifest_bytes(*plan(*args)[:2])
-        print(f"| {parallelism} | {pure} | {seconds(plan, *args)} | {size / 1e6:.2f} MB |")
-
-
-if __name__ == "__main__":
-    main()

@@ -9,11 +9,23 @@ import torch
 
 import shardstate as ss
 from shardstate import Mesh, P
+from shardstate.live.team import Team
 from shardstate.live.union import Union
 from shardstate.plan.writers import assign_writers
 from shardstate.testing import World, assert_equal
+from tests.crowd import Load, Save, tracing
 from tests.planning import describe, shared
-from tests.scale import MESHES, PIECES, InPieces, OnAMesh, hollow, llama, manifest_bytes, plan
+from tests.scale import (
+    MESHES,
+    PIECES,
+    InPieces,
+    OnAMesh,
+    Pipeline,
+    hollow,
+    llama,
+    manifest_bytes,
+    plan,
+)
 
 
 def gpt2():
@@ -56,9 +68,12 @@ def test_a_thousand_leaves_on_16384_ranks_have_a_manifest_under_2_mb(parallelism
         assert max(shares.values()) < 1.05 * sum(shares.values()) / 16384
 
 
-@pytest.mark.parametrize("parallelism", PIECES)
+@pytest.mark.parametrize("parallelism", [*PIECES, "fsdp x tp", "pipeline"])
 def test_the_simulated_ranks_say_what_real_ones_would(parallelism):
-    job = InPieces(14, 24, parallelism)
+    if parallelism == "pipeline":
+        job = Pipeline(stages=3, fsdp=4, tp=2, layers=2)
+    else:
+        job = (InPieces if parallelism in PIECES else OnAMesh)(14, 24, parallelism)
     real = map(shared, zip(*(describe(job.tree(r)).pack() for r in range(24)), strict=True))
     assert_equal(job.parts(), list(real))
 
@@ -99,6 +114,38 @@ def test_costs_grow_as_leaves_plus_ranks(job, parallelism, leaves, ranks):
     small, large = (costs(job(n * leaves, n * ranks, parallelism)) for n in (1, 8))
     # A product would grow 64 times. Larger numbers take a little more room.
     assert (large < 11 * small).all(), large / small
+
+
+def pipeline_costs(path, stages, fsdp, layers):
+    """Memory, traffic and blobs, on the first and the last rank of a save and of a load."""
+    saving, loading = (Pipeline(stages, n * fsdp, 2, layers, shrink=1024) for n in (4, 3))
+    save = Save(saving, path, [loading.tree(rank) for rank in (0, loading.ranks - 1)])
+    with tracing():
+        costs = save.run()
+    load = Load(loading, path)
+    with tracing():
+        costs += load.run()
+    return np.array([[c.memory_bytes, c.store_bytes, c.requests, len(c.blobs)] for c in costs])
+
+
+@pytest.mark.parametrize(("stages", "fsdp"), [(16, 1), (2, 8)])
+def test_no_step_of_a_pipelines_save_or_load_costs_a_rank_leaves_times_ranks(
+    tmp_path, monkeypatch, stages, fsdp
+):
+    # Compression would hide a product.
+    monkeypatch.setattr(sys.modules[Team.__module__], "_MANY_RANKS", math.inf)
+    small, large = pipeline_costs(tmp_path, 2, 1, 4), pipeline_costs(tmp_path, stages, fsdp, 32)
+    assert (large <= 11 * small).all(), large / np.maximum(small, 1)
+
+
+def test_ranks_of_a_large_pipeline_get_little_from_the_store_and_open_few_blobs(tmp_path):
+    saving, loading = Pipeline(8, 32, 2, 30, shrink=256), Pipeline(4, 48, 2, 30, shrink=256)
+    _, saver = Save(saving, tmp_path, [loading.tree(r) for r in (0, loading.ranks - 1)]).run()
+    _, loader = Load(loading, tmp_path).run()
+    assert saver.store_bytes < sum(len(part) for part, _ in saving.parts()[0]) / 4
+    assert loader.store_bytes < 2048
+    # Of each of two stages: two ranks' rows, their neighbours' norms, and the step counts.
+    assert len(loader.blobs) <= 2 * (2 * 2 + 4)
 
 
 def test_python_values_are_sent_once_though_each_rank_has_a_value_of_its_own():
