@@ -5,13 +5,15 @@ python -m benchmarks [CONTEST ...] [--contenders NAME ...] [--repeats N] [--disk
 
 import json
 import multiprocessing
+import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import shardstate as ss
 from benchmarks.common import machine, parser_for, positive
-from benchmarks.suite import many_ranks, one_process, report
+from benchmarks.suite import many_ranks, one_process, plot, report
 from benchmarks.suite.field import CONTENDERS, Settings, family, versions
 
 CONTESTS = {
@@ -37,7 +39,7 @@ def parse(arguments):
     add("--disk", type=Path, default=".", help="a folder on the disk to measure")
     add("--tmpfs", type=Path, default="/dev/shm", help="a folder in memory, with 4 GB free")
     add("--scale", type=positive(float), default=1, help="of the states' sizes")
-    add("--patience", type=positive(float), default=8, help="a peer's seconds at one contest")
+    add("--patience", type=positive(float), default=15, help="a peer's seconds at one contest")
     add("--out", type=Path, default="build/benchmark", help="writes OUT.json and OUT.svg")
     add("--redraw", type=Path, metavar="JSON", help="report earlier results, and run nothing")
     args = parser.parse_args(arguments)
@@ -73,7 +75,7 @@ def run(args):
             figures = results["contests"][name] = CONTESTS[name](settings)
             print(f"\n{report.details(name, figures)}")
             print(f"({time.monotonic() - start:.0f} s)", flush=True)
-            args.out.with_suffix(".json").write_text(json.dumps(results, indent=1) + "\n")
+            Path(f"{args.out}.json").write_text(json.dumps(results, indent=1) + "\n")
     return results
 
 
@@ -87,9 +89,14 @@ def main(arguments=None):
     else:
         results = run(args)
     print(f"\n{report.summary(results)}")
+    if picture := plot.svg(results):
+        Path(f"{args.out}.svg").write_text(picture)
 
 
 if __name__ == "__main__":
     # Ranks are forked from a server that has done the slow imports once.
-    multiprocessing.set_forkserver_preload([one_process.__name__, "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(
+        [one_process.__name__, many_ranks.__name__, "torch._dynamo"]
+    )
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # So that folders go.
     main()

@@ -1,4 +1,4 @@
-"""What the benchmarks share: arguments, interleaved timing, tables and states."""
+"""What the benchmarks share: arguments, interleaved timing, tables, ranks and states."""
 
 import argparse
 import gc
@@ -16,6 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from shardstate.testing import Ranks
 
 
 def parser_for(doc, parts=(), default=None, repeats=5):
@@ -52,6 +54,8 @@ class Timing:
         return statistics.median(self.seconds)
 
     def __str__(self):
+        if min(self.seconds) == max(self.seconds):
+            return f"{self.median:.3g}"
         return f"{self.median:.3g} ({min(self.seconds):.3g}-{max(self.seconds):.3g})"
 
 
@@ -68,20 +72,24 @@ def timed(call):
     return seconds.item(), result
 
 
-def take_turns(turn, names, repeats, has_had_enough=lambda name, turns: False):
+def take_turns(turn, names, repeats, patience=None):
     """Collect the figures that ``turn(name)`` returns, as ``{figure: {name: [value, ...]}}``.
 
-    Each round has another order, so that nobody always inherits the same leftovers. A first turn
-    pays for imports and caches, and counts only if it turns out to be the only one.
+    Each round has another order, so that nobody always inherits the same leftovers. A name gets
+    no more turns once they have taken the seconds that ``patience`` has for it. The first turn
+    fills caches, so it counts only for a name that would otherwise have fewer than three.
     """
     turns, order = {name: [] for name in names}, random.Random(0)
+    seconds_left = dict.fromkeys(turns, math.inf) | (patience or {})
     for _ in range(repeats + 1):
         for name in order.sample(list(turns), len(turns)):
-            if not (turns[name] and has_had_enough(name, turns[name])):
-                turns[name].append(turn(name))
+            if seconds_left[name] >= 0:
+                seconds, found = timed(lambda name=name: turn(name))
+                seconds_left[name] -= seconds
+                turns[name].append(found)
     figures = defaultdict(lambda: defaultdict(list))
     for name, taken in turns.items():
-        for found in taken[1:] or taken:
+        for found in taken[1:] if len(taken) > min(repeats, 3) else taken:
             for figure, value in found.items():
                 figures[figure][name].append(value)
     return {figure: dict(by_name) for figure, by_name in figures.items()}
@@ -104,6 +112,32 @@ def table(head, rows):
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def on_ranks(size, fn, *args):
+    """Run ``fn`` on fresh gloo ranks, each with its share of the cores, and return the results."""
+    with Ranks(size, timeout=3600) as ranks:
+        return ranks.run(_with_a_share_of_cores, fn, *args)
+
+
+def _with_a_share_of_cores(fn, *args):
+    os.environ["LOCAL_WORLD_SIZE"] = str(world_size())  # As torchrun does.
+    torch.set_num_threads(threads())
+    return fn(*args)
+
+
+def world_size():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def threads():
+    """This rank's share of the cores."""
+    return max(cores() // world_size(), 1)
+
+
+def bytes_read():
+    """What this process has had from ``read`` and its kin. Mapped files do not show here."""
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 def cores():

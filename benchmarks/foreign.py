@@ -3,7 +3,6 @@
 python -m benchmarks.foreign [--dir FOLDER] [--repeats N] [WORKLOAD ...]
 """
 
-import argparse
 import tempfile
 import warnings
 
@@ -12,8 +11,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import shardstate as ss
-from benchmarks.common import gpt2_shapes, interleave, machine, random_state, table
-from tests.ranks import spawn
+from benchmarks.common import (
+    gpt2_shapes,
+    interleave,
+    machine,
+    on_ranks,
+    parser_for,
+    random_state,
+    table,
+)
 
 WORKLOADS = {"gpt2": gpt2_shapes(), "small": {f"leaf{n}": (32, 32) for n in range(2000)}}
 
@@ -46,23 +52,13 @@ def contest(folder, workload, repeats, save):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}")
+    parser = parser_for(__doc__, WORKLOADS)
     parser.add_argument("--dir", help="where to write; by default the temporary folder")
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"no workload is called {unknown.pop()}")
-    rows = []
-    for workload in args.workloads or WORKLOADS:
+    args, rows = parser.parse_args(), []
+    for workload in args.parts:
         with tempfile.TemporaryDirectory(dir=args.dir) as folder:
             for ranks in (2, 1):
-                outcomes = spawn(
-                    ranks, contest, folder, workload, args.repeats, ranks == 2, timeout=900
-                )
-                if failed := [outcome for outcome in outcomes if not outcome.ok]:
-                    raise SystemExit(failed[0].traceback or f"A rank ended: {failed[0]}")
-                rows.append(outcomes[0].value)
+                rows.append(on_ranks(ranks, contest, folder, workload, args.repeats, ranks == 2)[0])
     print(machine(), "Seconds on the slower rank: medians, with the least and the most.", sep="\n")
     print(table(["workload", "ranks that load", "shardstate", "DCP", "speed-up"], rows))
 

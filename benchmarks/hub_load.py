@@ -3,7 +3,6 @@
 python -m benchmarks.hub_load
 """
 
-import re
 from pathlib import Path
 
 import torch
@@ -11,8 +10,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import shardstate as ss
-from benchmarks.common import table
-from tests.ranks import spawn
+from benchmarks.common import bytes_read, on_ranks, table
 
 MODELS = {
     # The file has no prefix, and has attention masks that the class no longer keeps.
@@ -27,10 +25,6 @@ MODELS = {
     ),
     "microsoft/resnet-50": ("ResNetForImageClassification", {}),
 }
-
-
-def bytes_read():
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 def load(folder, name, options):
@@ -55,10 +49,7 @@ def main():
     for repo, (name, options) in MODELS.items():
         hf_hub_download(repo, "config.json")
         file = Path(hf_hub_download(repo, "model.safetensors"))
-        outcomes = spawn(3, load, file.parent, name, options, timeout=600)
-        if failed := [outcome for outcome in outcomes if not outcome.ok]:
-            raise SystemExit(failed[0].traceback or f"A rank ended: {failed[0]}")
-        most = max(outcome.value for outcome in outcomes)
+        most = max(on_ranks(3, load, file.parent, name, options))
         rows.append([repo, f"{file.stat().st_size / 1e6:.0f}", f"{most / 1e6:.0f}", "equal"])
     print(table(["model", "MB in the file", "most MB read by a rank", "weights"], rows))
 

@@ -1,99 +1,33 @@
-"""What a save in the background costs a run, beside DCP's; and what deduplication writes.
+"""What a save in the background costs a run, and what deduplication writes.
 
 python -m benchmarks.long_run [--dir FOLDER] [--repeats N] [PART ...]
 """
 
-import argparse
 import re
 import shutil
 import tempfile
-import time
-import warnings
-from collections import defaultdict
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch import nn
-from torch.distributed._state_dict_utils import _create_cpu_state_dict
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import shardstate as ss
-from benchmarks.common import Timing, cores, gpt2_shapes, machine, random_state, table, timed
+from benchmarks.common import (
+    Timing,
+    gpt2_shapes,
+    machine,
+    module_of,
+    parser_for,
+    random_state,
+    table,
+    take_turns,
+    timed,
+    with_adam,
+)
 from shardstate.testing import Ranks, assert_equal
-
-warnings.filterwarnings("ignore", "torch.distributed is disabled")
-
-
-def gpt2_with_adam():
-    """A module with GPT-2's parameters, and an Adam that has taken a step."""
-    model = nn.Module()
-    for name, tensor in random_state(gpt2_shapes()).items():
-        *path, last = name.split(".")
-        module = model
-        for part in path:
-            if part not in module._modules:
-                module.add_module(part, nn.Module())
-            module = module._modules[part]
-        module.register_parameter(last, param := nn.Parameter(tensor))
-        param.grad = tensor
-    optimizer = torch.optim.Adam(model.parameters())
-    optimizer.step()
-    optimizer.zero_grad()
-    return {"model": model, "optim": optimizer}
-
-
-def stall(root, state, repeats):
-    """The time until the state may be edited, from the second save on."""
-    tensors = [it for it in ss.flatten(ss.split(state)).values() if torch.is_tensor(it)]
-    copies = list(map(torch.empty_like, tensors))
-    # DCP is given its state dict ready made, whereas our time includes asking the objects.
-    parts = get_state_dict(state["model"], state["optim"])
-    flat = dict(zip(state, parts, strict=True))
-    # Pinning needs a GPU, so it is off here, and the writer's cache is made for it.
-    stager = DefaultStager(StagingOptions(False, False, False, False))
-    shared = DefaultStager(StagingOptions(False, True, False, False))
-    writer = dcp.FileSystemWriter(root / "ckpt", thread_count=cores(), cache_staged_state_dict=True)
-    writer.state_dict_cache = _create_cpu_state_dict(flat)
-
-    def plain_copy(path):
-        with torch.no_grad():
-            torch._foreach_copy_(copies, tensors)
-
-    contenders = {
-        "a plain copy, into used memory": plain_copy,
-        "save_async": lambda path: ss.save_async(path, state),
-        "save_async, copy=False": lambda path: ss.save_async(path, state, copy=False),
-        "DCP, default": lambda path: dcp.async_save(flat, checkpoint_id=path),
-        "DCP, cache_staged_state_dict": lambda _: dcp.async_save(flat, storage_writer=writer),
-        "DCP, one DefaultStager": lambda path: dcp.async_save(
-            flat, checkpoint_id=path, async_stager=stager
-        ),
-        "DCP, the same in shared memory": lambda path: dcp.async_save(
-            flat, checkpoint_id=path, async_stager=shared
-        ),
-    }
-    stalls, totals = defaultdict(Timing), defaultdict(Timing)
-    for repeat in range(repeats + 1):
-        for name, save in contenders.items():
-            seconds, future = timed(lambda save=save: save(root / "ckpt"))
-            start = time.perf_counter()
-            if future:
-                future.result()
-            if repeat:
-                stalls[name].seconds.append(seconds)
-                totals[name].seconds.append(seconds + time.perf_counter() - start)
-            elif name.startswith("save_async"):
-                assert_equal(ss.load(root / "ckpt", like=state), ss.split(state))
-            shutil.rmtree(root / "ckpt", ignore_errors=True)
-    copy = next(iter(stalls.values())).median
-    rows = [[name, it, f"{it.median / copy:.2f}x", totals[name]] for name, it in stalls.items()]
-    return table(["", "stall, s", "over the copy", "to the commit, s"], rows)
 
 
 def no_copy(root, state, repeats):
-    """The stall with copy=False alone, which is quick to measure."""
+    """The stall with copy=False."""
     timing = Timing()
     for _ in range(repeats + 1):
         seconds, future = timed(lambda: ss.save_async(root / "ckpt", state, copy=False))
@@ -109,15 +43,16 @@ def busy(root, state, repeats):
         while not future.done():
             sum(n * n for n in range(2000))
 
-    timings = defaultdict(Timing)
-    for _ in range(repeats + 1):
-        for name, meanwhile in {"idle": lambda future: None, "a Python loop": spin}.items():
-            meanwhile(future := ss.save_async(root / "ckpt", state))
-            saved = future.result()
-            timings[name].seconds.append(saved.seconds - saved.stall_seconds)
-            shutil.rmtree(saved.path)
-    for timing in timings.values():
-        del timing.seconds[0]
+    def turn(name):
+        future = ss.save_async(root / "ckpt", state)
+        if name != "idle":
+            spin(future)
+        saved = future.result()
+        shutil.rmtree(saved.path)
+        return {"write": saved.seconds - saved.stall_seconds}
+
+    writes = take_turns(turn, ["idle", "a Python loop"], repeats)["write"]
+    timings = {name: Timing(seconds) for name, seconds in writes.items()}
     idle = timings["idle"].median
     rows = [[name, it, f"{it.median / idle:.2f}x"] for name, it in timings.items()]
     return table(["the caller runs", "write, s", "over idle"], rows)
@@ -172,18 +107,14 @@ def vote(root, _, repeats):
 
 
 def main():
-    parts = {part.__name__: part for part in (stall, no_copy, busy, memory, deduplicate, vote)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
+    parts = {part.__name__: part for part in (no_copy, busy, memory, deduplicate, vote)}
+    parser = parser_for(__doc__, parts)
     parser.add_argument("--dir", default=".", help="a folder on the storage to measure")
-    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"no part is called {unknown.pop()}")
     print(machine(), "Medians, with the least and the most.", sep="\n")
-    state = gpt2_with_adam()
+    state = with_adam(module_of(random_state(gpt2_shapes())))
     with tempfile.TemporaryDirectory(dir=args.dir, prefix="benchmark-") as root:
-        for name in args.parts or parts:
+        for name in args.parts:
             print(f"\n{parts[name](Path(root), state, args.repeats)}", flush=True)
 
 

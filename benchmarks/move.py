@@ -3,15 +3,20 @@
 python -m benchmarks.move [--repeats N] [WORKLOAD ...]
 """
 
-import argparse
-
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
 import shardstate as ss
-from benchmarks.common import gpt2_shapes, interleave, machine, random_state, table
-from tests.ranks import spawn
+from benchmarks.common import (
+    gpt2_shapes,
+    interleave,
+    machine,
+    on_ranks,
+    parser_for,
+    random_state,
+    table,
+)
 
 WORKLOADS = {
     "gpt2": gpt2_shapes(),
@@ -50,18 +55,9 @@ def contest(workload, repeats):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"no workload is called {unknown.pop()}")
-    rows = []
-    for workload in args.workloads or ["gpt2", "small"]:
-        outcomes = spawn(2, contest, workload, args.repeats, timeout=1800)
-        if failed := [outcome for outcome in outcomes if not outcome.ok]:
-            raise SystemExit(failed[0].traceback or f"A rank ended: {failed[0]}")
-        rows += outcomes[0].value
+    args, rows = parser_for(__doc__, WORKLOADS, ["gpt2", "small"]).parse_args(), []
+    for workload in args.parts:
+        rows += on_ranks(2, contest, workload, args.repeats)[0]
     print(machine(), "Seconds on the slower rank: medians, with the least and the most.", sep="\n")
     print(table(["workload", "ours", "seconds", "per leaf", "seconds", "speed-up"], rows))
 

@@ -3,7 +3,6 @@
 python -m benchmarks.s3 [--repeats 5] [--latency-ms 0]
 """
 
-import argparse
 import asyncio
 import contextlib
 import itertools
@@ -16,7 +15,7 @@ import s3fs
 import torch
 
 import shardstate as ss
-from benchmarks.common import gpt2_shapes, interleave, machine, random_state, table
+from benchmarks.common import gpt2_shapes, interleave, machine, parser_for, random_state, table
 from shardstate.storage.store import connections
 from shardstate.testing import assert_equal
 from tests import s3_server
@@ -107,8 +106,7 @@ def requests(proxy):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser = parser_for(__doc__)
     parser.add_argument("--latency-ms", type=float, default=0, help="added to every request")
     arguments = parser.parse_args()
     os.environ.update(s3_server.ENVIRONMENT)

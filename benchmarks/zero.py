@@ -5,7 +5,6 @@ python -m benchmarks.zero [--repeats N] [--tokens N] [time] [peak] [held]
 The model is distilgpt2's architecture with random weights, so nothing is downloaded.
 """
 
-import argparse
 import gc
 import itertools
 
@@ -14,10 +13,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.common import interleave, machine, table
+from benchmarks.common import interleave, machine, on_ranks, parser_for, table
 from shardstate import zero
 from tests.peak import peak_growth
-from tests.ranks import spawn
 
 RANKS = 2
 PEERS = {0: "DDP", 1: "DDP", 2: "DDP", 3: "FSDP2"}
@@ -117,31 +115,17 @@ def formula(stage, dtype):
     return sum(parts[:stage]) / RANKS + sum(parts[stage:])
 
 
-def run(fn, *args):
-    """On fresh ranks."""
-    outcomes = spawn(RANKS, fn, *args, timeout=1800)
-    if failed := [outcome for outcome in outcomes if not outcome.ok]:
-        raise SystemExit(failed[0].traceback or f"A rank ended: {failed[0]}")
-    return [outcome.value for outcome in outcomes]
-
-
 def label(contender):
     return f"stage {contender}" if contender in PEERS else contender
 
 
 def main():
-    parts = ["time", "peak", "held"]
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser = parser_for(__doc__, ["time", "peak", "held"])
     parser.add_argument("--tokens", type=int, default=128, help="for each rank and step")
     args = parser.parse_args()
-    if unknown := set(args.parts) - set(parts):
-        parser.error(f"no part is called {unknown.pop()}")
-    parts = args.parts or parts
     print(machine())
-    if "time" in parts:
-        timings = run(times, args.tokens, args.repeats)[0]
+    if "time" in args.parts:
+        timings = on_ranks(RANKS, times, args.tokens, args.repeats)[0]
         rows = [
             [label(name), timing, f"{timing.median / timings[PEERS.get(name, name)].median:.2f}"]
             for name, timing in timings.items()
@@ -150,13 +134,16 @@ def main():
             table(["", "seconds a step: median (least-most)", "over DDP or FSDP2"], rows),
             flush=True,
         )
-    if "peak" in parts:
-        rows = [[label(name), max(run(peak, name, args.tokens)) >> 20] for name in CONTENDERS]
+    if "peak" in args.parts:
+        rows = [
+            [label(name), max(on_ranks(RANKS, peak, name, args.tokens)) >> 20]
+            for name in CONTENDERS
+        ]
         print(table(["", "peak MiB on a rank"], rows), flush=True)
-    if "held" in parts:
+    if "held" in args.parts:
         rows = []
         for dtype, stage in itertools.product([None, torch.bfloat16], PEERS):
-            most, expected = max(run(held, stage, dtype)), formula(stage, dtype)
+            most, expected = max(on_ranks(RANKS, held, stage, dtype)), formula(stage, dtype)
             rows.append([stage, dtype or "fp32", f"{most:.2f}", expected, f"{most / expected:.3f}"])
         print(table(["stage", "dtype", "bytes per parameter", "formula", "ratio"], rows))
 

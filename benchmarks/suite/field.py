@@ -29,7 +29,6 @@ CONTENDERS = {
     "TorchSnapshot": ("torchsnapshot", partial(peers.TorchSnapshot, batching=True)),
     "TorchSnapshot, unbatched": ("torchsnapshot", partial(peers.TorchSnapshot, batching=False)),
     "Orbax": ("orbax-checkpoint", peers.Orbax),
-    "Orbax, no OCDBT": ("orbax-checkpoint", partial(peers.Orbax, ocdbt=False)),
 }
 
 
@@ -60,20 +59,13 @@ class Settings:
     """A peer gets no more turns at a contest once they have taken this many seconds."""
     scale: float
 
-    def contest(self, turn, names, repeats=1):
-        """Run ``turn(name, contender)`` for those of ``names`` that take part.
-
-        ``repeats`` multiplies the number of rounds.
-        """
-
-        def has_had_enough(name, turns):
-            seconds = sum(it for turn in turns for key, it in turn.items() if "." not in key)
-            return is_peer(name) and seconds > self.patience
-
+    def contest(self, turn, names, rehearse=lambda name, contender: None):
+        """Take turns at ``turn(name, contender)``, with those of ``names`` that take part."""
         with contextlib.ExitStack() as stack:
             field = {name: CONTENDERS[name][1]() for name in names if name in self.contenders}
-            for contender in field.values():
+            for name, contender in field.items():
                 stack.callback(contender.close)
+                rehearse(name, contender)
             stack.enter_context(heap_frozen())
-            rounds = self.repeats * repeats
-            return take_turns(lambda name: turn(name, field[name]), field, rounds, has_had_enough)
+            patience = dict.fromkeys(filter(is_peer, field), self.patience)
+            return take_turns(lambda name: turn(name, field[name]), field, self.repeats, patience)

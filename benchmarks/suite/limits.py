@@ -4,12 +4,15 @@ import contextlib
 import errno
 import mmap
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.suite.peers import Contender, threads
+from benchmarks.common import threads
+from benchmarks.suite.peers import Contender
 from shardstate import engine
 from tests.engine_jobs import whole
 
@@ -23,9 +26,10 @@ def pages(nbytes, huge=False):
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def accepts_direct_io(folder):
+def accepts_direct_io(root):
     try:
-        Raw(direct=True).save(folder, pages(1))
+        with tempfile.TemporaryDirectory(dir=root) as folder:
+            Raw(direct=True).save(Path(folder), pages(1))
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
@@ -39,7 +43,7 @@ class Raw(Contender):
     def __init__(self, direct=False):
         self.direct = direct
         # Threads sleep in direct I/O, and the device wants several large requests at a time.
-        self.threads = threads() * (2 if direct else 1)
+        self.threads = threads() * (4 if direct else 1)
         self.step_bytes = 4 << 20 if direct else 1 << 20
 
     def save(self, folder, buffer):

@@ -1,6 +1,6 @@
 """The contests on several gloo ranks, all on tmpfs. A time is that of the slowest rank."""
 
-import os
+import dataclasses
 
 import torch
 import torch.distributed as dist
@@ -9,26 +9,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.common import gpt2_shapes, module_of, random_state, with_adam
+from benchmarks.common import gpt2_shapes, module_of, on_ranks, random_state, with_adam
 from benchmarks.suite.field import CONTENDERS
 from benchmarks.suite.limits import Raw, checksum_pass
-from benchmarks.suite.peers import threads
 from benchmarks.suite.work import Work, empty_folder
-from shardstate.testing import Ranks
 
 _RESHARDERS = ["shardstate", "shardstate, cooperative", "DCP", "DCP, tuned", "DCP, safetensors"]
-
-
-def on_ranks(size, fn, *args):
-    """The first rank's result."""
-    with Ranks(size, timeout=3600) as ranks:
-        return ranks.run(_with_a_share_of_cores, fn, *args)[0]
-
-
-def _with_a_share_of_cores(fn, *args):
-    os.environ["LOCAL_WORLD_SIZE"] = str(dist.get_world_size())  # As torchrun does.
-    torch.set_num_threads(threads())
-    return fn(*args)
 
 
 def _mesh():
@@ -52,7 +38,7 @@ def _reshard(settings, dim):
     """GPT-2's weights are saved by rows on 4 ranks, and loaded on 3 with matrices cut at `dim`."""
     with empty_folder(settings.tmpfs / "reshard") as root:
         on_ranks(4, _save_rows, settings, root)
-        return on_ranks(3, _load_recut, settings, root, dim)
+        return on_ranks(3, _load_recut, settings, root, dim)[0]
 
 
 def _gpt2_cut(scale, dim):
@@ -104,7 +90,7 @@ def _saves(settings, work):
 
 
 def fsdp(settings):
-    return on_ranks(4, _fsdp, settings)
+    return on_ranks(4, _fsdp, settings)[0]
 
 
 def _fsdp(settings):
@@ -116,7 +102,7 @@ def _fsdp(settings):
 
 
 def replicas(settings):
-    return on_ranks(2, _replicas, settings)
+    return on_ranks(2, _replicas, settings)[0]
 
 
 def _replicas(settings):
@@ -131,7 +117,8 @@ def _replicas(settings):
         return save(name, contender)
 
     # A small difference of two times needs many rounds.
-    figures = settings.contest(turn, ["shardstate", "shardstate, trust", "raw, buffered"], 3)
+    settings = dataclasses.replace(settings, repeats=3 * settings.repeats)
+    figures = settings.contest(turn, ["shardstate", "shardstate, trust", "raw, buffered"])
     saves, compare = figures.get("save", {}), {}
     if len(saves) == 2:
         compare["shardstate"] = [keep - trust for keep, trust in zip(*saves.values(), strict=True)]

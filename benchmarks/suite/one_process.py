@@ -2,47 +2,44 @@
 
 import torch
 
-from benchmarks.common import gpt2_shapes, random_state
+from benchmarks.common import gpt2_shapes, on_ranks, random_state
 from benchmarks.suite.field import CONTENDERS, is_peer
 from benchmarks.suite.limits import Raw, accepts_direct_io
-from benchmarks.suite.many_ranks import on_ranks
 from benchmarks.suite.work import Work, empty_folder, set_cache
 
-EVERYBODY = ["shardstate", "raw, buffered", *filter(is_peer, CONTENDERS)]
-SMALL_LEAF = "h.6.ln_1.weight"
+_SMALL_LEAF = "h.6.ln_1.weight"
 
 
 def gpt2_with_adam(scale):
     shapes = gpt2_shapes(scale)
     for name, shape in list(shapes.items()):
-        shapes |= {f"{name}.exp_avg": shape, f"{name}.exp_avg_sq": shape, f"{name}.step": ()}
+        shapes |= {f"exp_avg.{name}": shape, f"exp_avg_sq.{name}": shape, f"step.{name}": ()}
     return random_state(shapes)
 
 
 def disk(settings):
     state = random_state(gpt2_shapes(settings.scale))
-    return _save_and_load(settings, settings.disk, state, _on_disk(settings), ["cold", "warm"])
+    names = _field(["TorchSnapshot"], settings.disk)
+    return _save_and_load(settings, settings.disk, state, names, ["cold", "warm"])
 
 
 def tmpfs(settings):
-    state = gpt2_with_adam(settings.scale)
-    return _save_and_load(settings, settings.tmpfs, state, EVERYBODY, ["into", "new"], SMALL_LEAF)
+    state, names = gpt2_with_adam(settings.scale), _field(["TorchSnapshot", "safetensors, pread"])
+    return _save_and_load(settings, settings.tmpfs, state, names, ["into", "new"], _SMALL_LEAF)
 
 
 def small(settings):
     leaves = max(round(20_000 * settings.scale), 1)
     state = random_state({f"leaf{n}": (1024,) for n in range(leaves)})
-    # These two would write and sync a file or more for each leaf.
-    unfit = ("TorchSnapshot, unbatched", "Orbax, no OCDBT")
-    names = [name for name in _on_disk(settings) if name not in unfit]
-    leaf = f"leaf{leaves // 2}"
+    names, leaf = _field(["TorchSnapshot, unbatched"], settings.disk), f"leaf{leaves // 2}"
     return _save_and_load(settings, settings.disk, state, names, ["warm", "new"], leaf)
 
 
-def _on_disk(settings):
-    with empty_folder(settings.disk / "trial") as folder:
-        direct = accepts_direct_io(folder)
-    return EVERYBODY[:2] + ["raw, direct"] * direct + EVERYBODY[2:]
+def _field(outdone, disk=None):
+    """Everybody, but for the settings that another of the same tool outdoes at this work."""
+    direct = ["raw, direct"] if disk and accepts_direct_io(disk) else []
+    peers = [name for name in CONTENDERS if is_peer(name) and name not in outdone]
+    return ["shardstate", "raw, buffered", *direct, *peers]
 
 
 def _save_and_load(settings, root, tree, names, loads, leaf=None):
@@ -62,23 +59,30 @@ def _save_and_load(settings, root, tree, names, loads, leaf=None):
             for how in loads:
                 if how in ("cold", "warm"):
                     set_cache(folder, warm=how == "warm")
-                if how == "new":
-                    work.check(name, measure(how, contender.load, state))
-                else:
+                if how != "new":
                     work.wipe(contender)
                     measure(how, contender.load_into, state)
                     work.check(name)
-            if leaf and hasattr(contender, "load_leaf"):
+                elif contender.load:
+                    work.check(name, measure(how, contender.load, state))
+            if leaf and contender.load_leaf:
                 loaded = measure("leaf", contender.load_leaf, leaf, torch.zeros_like(tree[leaf]))
                 work.check(name, {leaf: loaded}, [leaf])
         return figures
 
-    return settings.contest(turn, names)
+    def rehearse(name, contender):
+        """First calls import things, which a peer with one turn should not pay for."""
+        state = Work(random_state({"a": (8,), "b": (8,)})).state_for(contender)
+        with empty_folder(root / "checkpoint") as folder:
+            contender.save(folder, state)
+            contender.load_into(folder, state)
+
+    return settings.contest(turn, names, rehearse)
 
 
 def stall(settings):
     # TorchSnapshot needs a store, and a rank comes with one on loopback.
-    return on_ranks(1, _stall, settings)
+    return on_ranks(1, _stall, settings)[0]
 
 
 def _stall(settings):
@@ -100,7 +104,7 @@ def _stall(settings):
         return {"stall": found["seconds"]}
 
     names = ["shardstate", "raw, buffered", "DCP", "DCP, tuned", "torch-checkpointing"]
-    figures = settings.contest(turn, [*names, "TorchSnapshot, unbatched", "Orbax"])
+    figures = settings.contest(turn, [*names, "TorchSnapshot", "Orbax"])
     return {
         figure: {name.replace("buffered", "a copy"): it for name, it in by_name.items()}
         for figure, by_name in figures.items()

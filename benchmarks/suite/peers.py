@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,19 +17,10 @@ from torch.distributed._state_dict_utils import _create_cpu_state_dict
 from torch.utils.serialization import config as torch_save_config
 
 import shardstate as ss
-from benchmarks.common import cores
+from benchmarks.common import threads, world_size
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 warnings.filterwarnings("ignore", "TypedStorage is deprecated")
-
-
-def world_size():
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def threads():
-    """This rank's share of the cores."""
-    return max(cores() // world_size(), 1)
 
 
 def sync(folder):
@@ -58,7 +50,9 @@ def zip_checksums(wanted):
 
 
 class Contender:
-    """Has ``save`` and ``load_into``, and perhaps ``load``, ``load_leaf`` and ``save_async``."""
+    """Has ``save`` and ``load_into``, and perhaps these."""
+
+    load = load_leaf = save_async = None
 
     def close(self):
         pass
@@ -111,6 +105,7 @@ class TunedDCP(DCP):
     """A thread for each core, cached plans, no CRCs, and staging memory that is used again."""
 
     staged = None
+    load = load_leaf = None  # Its reader has no settings.
 
     def save(self, folder, state):
         writer = dcp.FileSystemWriter(folder, thread_count=threads())
@@ -136,8 +131,7 @@ class SafetensorsDCP(DCP):
     def save(self, folder, state):
         files = {name: 1 + number % threads() for number, name in enumerate(state)}
         writer = dcp.HuggingFaceStorageWriter(str(folder), files, threads(), save_distributed=True)
-        planner = dcp.DefaultSavePlanner(enable_plan_caching=False)
-        dcp.save(state, storage_writer=writer, planner=planner, no_dist=world_size() == 1)
+        dcp.save(state, storage_writer=writer, no_dist=world_size() == 1)
 
     def reader(self, folder):
         return dcp.HuggingFaceStorageReader(str(folder), threads())
@@ -250,8 +244,12 @@ class TorchSnapshot(Contender):
 
         self.library, self.batching = torchsnapshot, batching
 
-    def _settings(self):
-        return self.library.knobs.override_is_batching_disabled(not self.batching)
+    def _settings(self, batch_bytes=128 << 20):
+        return mock.patch.dict(
+            os.environ,
+            TORCHSNAPSHOT_DISABLE_BATCHING=str(not self.batching),
+            TORCHSNAPSHOT_SLAB_SIZE_THRESHOLD_BYTES_OVERRIDE=str(batch_bytes),
+        )
 
     def _items(self, state):
         return {"state": self.library.StateDict(state)}
@@ -264,7 +262,8 @@ class TorchSnapshot(Contender):
     def save_async(self, folder, state):
         # Without a process group, it would start a store that listens on every interface.
         assert dist.is_initialized()
-        with self._settings():
+        # It copies only the CPU tensors that it batches, so the largest must fit in a batch.
+        with self._settings(1 + max(tensor.nbytes for tensor in state.values())):
             return self.library.Snapshot.async_take(str(folder), self._items(state)).wait
 
     def load_into(self, folder, state):
@@ -281,7 +280,7 @@ class TorchSnapshot(Contender):
 class Orbax(Contender):
     """On numpy views of the tensors, uncompressed. TensorStore syncs the data itself."""
 
-    def __init__(self, ocdbt=True):
+    def __init__(self):
         os.environ |= {"JAX_PLATFORMS": "cpu", "ENABLE_ORBAX_PROMETHEUS_TELEMETRY": "false"}
         import numpy
         import orbax.checkpoint as ocp
@@ -292,7 +291,7 @@ class Orbax(Contender):
             arrays = ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=copies)
             registry = ocp.type_handlers.create_type_handler_registry((numpy.ndarray, arrays))
             return ocp.PyTreeCheckpointHandler(
-                use_ocdbt=ocdbt, use_compression=False, type_handler_registry=registry
+                use_compression=False, type_handler_registry=registry
             )
 
         self.args = ocp.args

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import re
 import shutil
 import time
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import shardstate as ss
-from benchmarks.common import timed
+from benchmarks.common import bytes_read, timed
 from benchmarks.suite.limits import Raw, pages
 from tests.peak import peak_growth
 
@@ -84,11 +83,6 @@ def same(a, b):
     a, b = (it.reshape(-1).numpy().view("u4") for it in (a, b))
     step = 1 << 18
     return all((a[at : at + step] == b[at : at + step]).all() for at in range(0, len(a), step))
-
-
-def bytes_read():
-    """What this process has had from ``read`` and its kin. Mapped files do not show here."""
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 def set_cache(folder, warm):

@@ -1,0 +1,92 @@
+"""The benchmark runs, and its check of values can fail. Nothing here is about speed."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.__main__ import main
+from benchmarks.common import Timing, take_turns
+from benchmarks.suite import field, peers, rows
+from benchmarks.suite.work import WrongValues, heap_frozen
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments):
+        tiny = ["--scale", "0.0005", "--repeats", "1", "--out", tmp_path / "out"]
+        main(list(map(str, [*arguments, *tiny, "--disk", tmp_path, "--tmpfs", tmp_path])))
+
+    return run
+
+
+def test_a_run_leaves_only_results_from_which_it_can_be_redrawn(run, tmp_path, capsys):
+    run("small")
+    printed, plot = capsys.readouterr().out, (tmp_path / "out.svg").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out.json", "out.svg"]
+    results = json.loads((tmp_path / "out.json").read_text())
+    families = set(map(field.family, results["contests"]["small"]["warm"]))
+    assert families >= {"shardstate", "raw", "DCP", "safetensors", "torch.save"}
+    assert families - {"raw"} <= set(ElementTree.fromstring(plot).itertext())
+    assert ("Orbax" in families) != ("orbax-checkpoint ABSENT" in printed)
+
+    (tmp_path / "out.svg").unlink()
+    run("--redraw", tmp_path / "out.json")
+    assert (tmp_path / "out.svg").read_text() == plot
+    summary = printed[printed.index("| Work") :]
+    assert "5x the best peer: " in summary and summary in capsys.readouterr().out
+
+
+class LoadsNothing(peers.Shardstate):
+    def load_into(self, folder, state):
+        pass
+
+
+class FlipsOneBit(peers.Shardstate):
+    def load(self, folder, like):
+        loaded = super().load(folder, like)
+        loaded["leaf9"].numpy().view("u1")[-4] ^= 1
+        return loaded
+
+
+class LoadsAnotherLeaf(peers.Shardstate):
+    def load_leaf(self, folder, name, like):
+        return super().load_leaf(folder, "leaf0", like)
+
+
+@pytest.mark.parametrize(
+    ("cheat", "leaf"),
+    [(LoadsNothing, "leaf0"), (FlipsOneBit, "leaf9"), (LoadsAnotherLeaf, "leaf5")],
+)
+def test_wrong_values_stop_the_run(run, tmp_path, monkeypatch, cheat, leaf):
+    monkeypatch.setitem(field.CONTENDERS, "DCP", ("torch", cheat))
+    monkeypatch.delitem(field.CONTENDERS, "DCP, tuned")
+    monkeypatch.delitem(field.CONTENDERS, "DCP, safetensors")
+    with pytest.raises(WrongValues, match=f"DCP loaded wrong values for {leaf}"):
+        run("small", "--contenders", "dcp")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_targets_are_judged_beside_the_best():
+    times = {"raw, direct": 1, "raw, buffered": 4, "DCP": 6, "DCP, tuned": 5, "Orbax": 3}
+    found, ours = {name: Timing([it]) for name, it in times.items()}, Timing([1, 2, 9])
+    assert rows.over_limit(1.5).judge(ours, found) == ("2.00x", False)
+    assert rows.FASTEST.judge(ours, found) == ("1.50x", True)
+    verdicts = [target.judge(ours, found) for target in rows.over_dcp(3)]
+    assert verdicts == [("3.00x", True), ("2.50x", False)]
+    assert rows.FASTEST.judge(ours, {}) is None
+
+
+def test_turns_change_their_order_and_the_first_does_not_count():
+    calls = []
+
+    def turn(name):
+        calls.append(name)
+        return {"turn": calls.count(name)}
+
+    with heap_frozen():
+        figures = take_turns(turn, "abc", 3, patience={"c": 0})
+    assert figures == {"turn": {"a": [2, 3, 4], "b": [2, 3, 4], "c": [1]}}
+    assert len({tuple(calls[at : at + 2]) for at in (3, 5, 7)}) > 1
