@@ -72,7 +72,7 @@ def test_ranks_may_want_different_leaves_dtypes_and_overlapping_parts(ranks, sav
 def damaged(path):
     with pytest.raises(ss.CorruptError, match=r"\.blob.*undefined"):
         ss.load_into(path, [torch.zeros(1000, 1000)], cooperative=True, timeout=30)
-    with pytest.raises(ValueError, match="cooperative is False and True"):
+    with pytest.raises(ss.MismatchError, match="cooperative is False on rank 0, but True"):
         ss.load(path, cooperative=dist.get_rank() > 0)
 
 

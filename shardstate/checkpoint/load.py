@@ -11,26 +11,27 @@ from typing import Any, TypeVar
 import torch
 
 from shardstate.checkpoint.cooperative import fill_together
-from shardstate.checkpoint.omitted import with_tied_names
 from shardstate.checkpoint.reading import Reading, open_together
 from shardstate.errors import Error, InvalidError, MismatchError
+from shardstate.formats.own.decode import read_manifest
+from shardstate.formats.own.manifest import Manifest
 from shardstate.live.collector import gc_paused
-from shardstate.live.fit.base import NOTHING, Options, PerRankRule
-from shardstate.live.fit.ranks import Ask
+from shardstate.live.fit.base import NOTHING, Options, PerRankRule, Ref
 from shardstate.live.fit.trees import Fit
+from shardstate.live.held import Held
 from shardstate.live.move import meshes
 from shardstate.live.move.wire import Wire, as_device
 from shardstate.live.scan import Scan
-from shardstate.live.team import Group, Team, join
+from shardstate.live.team import Group, Team, join, require_one
 from shardstate.storage import PathLike, StorageOptions
 from shardstate.tree import edit, structure
 from shardstate.tree.globs import Rename, Renamer, Select, Selector, near_miss
 from shardstate.tree.nodes import Node
-from shardstate.tree.paths import show
+from shardstate.tree.paths import Keys, listing, show
 
 _T = TypeVar("_T")
 
-_UNDEFINED = "The target is now partly loaded, so its values are undefined."
+UNDEFINED = "The target is now partly loaded, so its values are undefined."
 
 
 def load(
@@ -112,7 +113,7 @@ def load_into(
 
 
 def _load(
-    reading: Callable[[Team], Reading],
+    reading: Callable[[Team, Selector | None], Reading],
     target: Any,
     select: Select | None,
     rename: Rename | None,
@@ -127,9 +128,11 @@ def _load(
         with join(group, timeout, "load") as team, gc_paused():
             # Checked here, so that a bad argument on one rank raises on all.
             options = make_options(as_device(device))
-            reader = reading(team)
+            renamer = None if rename is None else Renamer(rename)
+            selector = None if select is None else Selector(select)
+            reader = reading(team, None if renamer else selector)
             cooperative = reader.folder.is_remote if cooperative is None else cooperative
-            fit, result = _plan(reader, team, target, select, rename, options)
+            fit, result = _plan(reader, team, target, selector, renamer, options)
             pairs = fit.arrays.equal
             for equal, same in zip(pairs, reader.are_equal(pairs), strict=True):
                 fit.arrays.settle(equal, same)
@@ -139,11 +142,9 @@ def _load(
                 meshes.request(fit.arrays.meshes),
                 repr(cooperative).encode(),
             )
-            if len(modes) > 1 or not isinstance(cooperative, bool):
-                raise InvalidError(
-                    f"cooperative is {' and '.join(mode.decode() for mode, _ in modes)}. "
-                    "Pass True or False, the same on all ranks."
-                )
+            require_one("cooperative", modes)
+            if not isinstance(cooperative, bool):
+                raise InvalidError(f"cooperative is {cooperative!r}. Pass True or False.")
             if len(checksums) > 1:
                 raise MismatchError(
                     f"Ranks {checksums[0][1][0]} and {checksums[1][1][0]} see different "
@@ -158,15 +159,19 @@ def _load(
             # The engine writes through pointers, which autograd would not otherwise notice.
             torch.autograd.graph.increment_version(fit.arrays.edited)
             if cooperative and team.size > 1:
-                fill_together(Wire(team), reader.manifest._catalog, fit.arrays.fills, reader.fill)
+                fills = list(fit.arrays.fills)
+                fill_together(Wire(team), reader.manifest._catalog, fills, reader.fill)
             else:
-                reader.fill(fit.arrays.fills)
-            loaded = fit.finish(result)
+                team.progress.advance()
+                reader.reader.read(*fit.laid_out)
+            _check_overlaps(reader, fit.arrays.overlapping)
+            loaded, notes = fit.finish(result), [*reader.notes, *notes]
+            del fit, reader, result  # Or the collector would scan all of these as it resumes.
     except Error as error:
-        if touched and _UNDEFINED not in str(error):
-            error.args = (f"{error} {_UNDEFINED}",)
+        if touched and UNDEFINED not in str(error):
+            error.args = (f"{error} {UNDEFINED}",)
         raise
-    for note in (*reader.notes, *notes):
+    for note in notes:
         warnings.warn(note, stacklevel=3)
     return None if loaded is NOTHING else loaded
 
@@ -175,20 +180,17 @@ def _plan(
     reader: Reading,
     team: Team,
     target: Any,
-    select: Select | None,
-    rename: Rename | None,
+    selector: Selector | None,
+    renamer: Renamer | None,
     options: Options,
 ) -> tuple[Fit, Any]:
     manifest = reader.manifest
-    renamer = None if rename is None else Renamer(rename)
-    selector = None if select is None else Selector(select)
     renamed = manifest._tree if renamer is None else edit.rename(manifest._tree, renamer)
     stored = renamed if selector is None else edit.select(renamed, selector)
     if stored is None:
         stored = Node("dict", [], [], partial=True)
 
     scanned = Scan(target)
-    stored = with_tied_names(stored, scanned.root, scanned.shardings, selector or bool)
     team.progress.advance()
     fit = Fit(
         reader.stored,
@@ -199,15 +201,27 @@ def _plan(
         selected=selector,
         shardings=scanned.shardings,
     )
+    if selector and selector.unused and not renamer and manifest.format == Manifest.format:
+        renamed = read_manifest(reader.folder)._tree  # Hints come from the leaves left out too.
     for option, rules, tree in (("rename", renamer, manifest._tree), ("select", selector, renamed)):
         for text in sorted(rules.unused if rules else ()):
             hint = near_miss(text, (show(at) for at, _ in structure.leaves(tree)))
             fit.report.problem((option,), f"{text!r} matches nothing in the checkpoint{hint}")
     try:
         if target is None and not options.in_place:
-            return fit, fit.fresh(stored, (), Ask.EVERYTHING)
+            return fit, fit.without_template(stored)
         return fit, fit.into(scanned.root, stored)
     except (MemoryError, RuntimeError):
         # A manifest that lies about sizes shows here first, as a failure to allocate.
         reader.reader.check_sizes()
         raise
+
+
+def _check_overlaps(reader: Reading, overlapping: list[tuple[Ref, Held, Keys]]) -> None:
+    """Targets such as ``w`` and ``w.T`` load if they agree, which shows once both are filled."""
+    kept = reader.are_filled([(ref, held) for ref, held, _ in overlapping])
+    if lost := [show(at) for (_, _, at), same in zip(overlapping, kept, strict=True) if not same]:
+        raise InvalidError(
+            f"{listing(lost)}: overwritten by another leaf, which shares its memory in the target "
+            "but has other values in the checkpoint. Give each its own memory, or select one."
+        )

@@ -7,34 +7,38 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from shardstate import engine
 from shardstate.checkpoint.cooperative import Fills
 from shardstate.engine.progress import Progress
 from shardstate.errors import MismatchError, NotFoundError
 from shardstate.formats.opener import open_checkpoint
 from shardstate.formats.own.commit import appears
 from shardstate.layout.box import Box, flat_boxes
-from shardstate.layout.dtypes import ITEMSIZE
 from shardstate.live.bits import same_bits
+from shardstate.live.fit import fills as fitted
 from shardstate.live.fit.arrays import Equal
 from shardstate.live.fit.base import Ref, Row, Stored
-from shardstate.live.held import Held, views_of
+from shardstate.live.held import Held
 from shardstate.live.team import Team
 from shardstate.storage import Folder, PathLike, StorageOptions, open_folder
 from shardstate.tree import structure
+from shardstate.tree.globs import Selector
 from shardstate.tree.paths import listing
 from shardstate.tree.structure import Value
 
-_COMPARE_BYTES = 16 << 20
+_COMPARE_ELEMENTS = 2 << 20
 
 
 class Reading:
     """A checkpoint of any format."""
 
     def __init__(
-        self, path: PathLike | Folder, progress: Progress, storage_options: StorageOptions = None
+        self,
+        path: PathLike | Folder,
+        progress: Progress,
+        storage_options: StorageOptions = None,
+        select: Selector | None = None,
     ) -> None:
-        opened = open_checkpoint(path, storage_options, progress)
+        opened = open_checkpoint(path, storage_options, progress, select)
         self.path, self.manifest, self.folder, self.notes = opened
         self.reader, self._progress = opened.reader(progress), progress
         catalog = self.manifest._catalog
@@ -42,14 +46,8 @@ class Reading:
         self.stored = [forms[form] for form in catalog.form_of.tolist()]
 
     def fill(self, fills: Fills) -> None:
-        views, tensors = views_of(
-            (*ref, held) if isinstance(ref, Row) else (ref, None, held) for ref, held in fills
-        )
-        names = [self.stored[array].dtype for array in views.arrays]
-        dtypes = {name: getattr(torch, name) for name in set(names)}
-        casts = {i: dtypes[n] for i, n in enumerate(names) if dtypes[n] is not tensors[i].dtype}
         self._progress.advance()
-        self.reader.read(views, engine.Buffers(tensors, casts))
+        self.reader.read(*fitted.Fills(self.stored, fills).lay_out())
 
     def verify(self) -> None:
         """Check every value, and every byte that the format has a check for."""
@@ -63,35 +61,54 @@ class Reading:
     def are_equal(self, pairs: Sequence[Equal]) -> list[bool]:
         """Compare pairs of stored arrays bit for bit, a bounded number of bytes at a time."""
         same = [True] * len(pairs)
-        for batch in self._batches(pairs):
+        for batch in _batches([pair.held for pair in pairs]):
             fills: list[tuple[Ref, Held]] = []
-            for at, box, name in batch:
+            for at, box, _ in batch:
+                first, second, held, _, _ = pairs[at]
+                name = self.stored[first.array if isinstance(first, Row) else first].dtype
                 both = torch.empty(2, *box.size, dtype=getattr(torch, name), device="cpu")
-                helds = [Held(pairs[at].held.shape, name, [box], [t], t) for t in both]
-                fills += zip((pairs[at].first, pairs[at].second), helds, strict=True)
+                helds = [Held(held.shape, name, [box], [t], t) for t in both]
+                fills += zip((first, second), helds, strict=True)
             self.fill(fills)
             read = [held.local for _, held in fills]
-            for (at, _, _), first, second in zip(batch, read[::2], read[1::2], strict=True):
-                same[at] &= same_bits(first, second)
+            for (at, _, _), ours, theirs in zip(batch, read[::2], read[1::2], strict=True):
+                same[at] &= same_bits(ours, theirs)
         return same
 
-    def _batches(self, pairs: Sequence[Equal]) -> Iterator[list[tuple[int, Box, str]]]:
-        batch: list[tuple[int, Box, str]] = []
-        nbytes = 0
-        for at, (first, _, held, _, _) in enumerate(pairs):
-            name = self.stored[first.array if isinstance(first, Row) else first].dtype
-            for box in held.boxes:
-                for part in _parts(box or Box.whole(held.shape), _COMPARE_BYTES // ITEMSIZE[name]):
-                    if nbytes + part.numel * ITEMSIZE[name] > _COMPARE_BYTES:
-                        yield batch
-                        batch, nbytes = [], 0
-                    batch.append((at, part, name))
-                    nbytes += part.numel * ITEMSIZE[name]
-        if batch:
-            yield batch
+    def are_filled(self, fills: Fills) -> list[bool]:
+        """Whether each target holds what `fill` puts into it, judged as in `are_equal`."""
+        same = [True] * len(fills)
+        for batch in _batches([held for _, held in fills]):
+            again = []
+            for at, box, view in batch:
+                (ref, held), new = fills[at], view.new_empty(box.size)
+                again.append((ref, Held(held.shape, held.dtype, [box], [new], new)))
+            self.fill(again)
+            for (at, _, view), (_, held) in zip(batch, again, strict=True):
+                same[at] &= same_bits(view, held.local)
+        return same
 
 
-def open_together(path: PathLike, storage_options: StorageOptions, team: Team) -> Reading:
+def _batches(helds: Sequence[Held]) -> Iterator[list[tuple[int, Box, torch.Tensor]]]:
+    """Parts of what is held: whose it is, its box, and its memory."""
+    batch: list[tuple[int, Box, torch.Tensor]] = []
+    numel = 0
+    for at, held in enumerate(helds):
+        for box, tensor in zip(held.boxes, held.tensors, strict=True):
+            box = box or Box.whole(held.shape)
+            for part in _parts(box, _COMPARE_ELEMENTS):
+                if numel + part.numel > _COMPARE_ELEMENTS:
+                    yield batch
+                    batch, numel = [], 0
+                batch.append((at, part, tensor.detach()[part.slices(box.start)]))
+                numel += part.numel
+    if batch:
+        yield batch
+
+
+def open_together(
+    path: PathLike, storage_options: StorageOptions, team: Team, select: Selector | None
+) -> Reading:
     """Collective. A checkpoint is missing only if it is so for every rank.
 
     Callers start afresh on a `FileNotFoundError`, and would then overwrite a run that is there.
@@ -101,7 +118,7 @@ def open_together(path: PathLike, storage_options: StorageOptions, team: Team) -
     def look() -> bool:
         nonlocal found
         try:
-            found = Reading(path, team.progress, storage_options)
+            found = Reading(path, team.progress, storage_options, select)
         except NotFoundError as error:
             found = error
         return isinstance(found, Reading)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shardstate.checkpoint.load import _UNDEFINED
+from shardstate.checkpoint.load import UNDEFINED
 from shardstate.checkpoint.steps import as_step, complete_steps
 from shardstate.errors import (
     CorruptError,
@@ -69,9 +69,9 @@ def resume(
                     if team.rank == 0:
                         Reader(folder, read_manifest(folder), team.progress).verify()
             if load(folder) is not tree:
-                raise UnsupportedError(f"{_refusal(tree)} {_UNDEFINED}")
+                raise UnsupportedError(f"{_refusal(tree)} {UNDEFINED}")
         except Error as error:
-            touched |= _UNDEFINED in str(error)
+            touched |= UNDEFINED in str(error)
             if is_damaged := isinstance(error, CorruptError | NotFoundError):
                 damaged.add(step)
             if wanted is not None or not is_damaged:
@@ -123,12 +123,12 @@ def _choose(
 
 
 def _cause(error: Error) -> str:
-    return str(error).replace(_UNDEFINED, "").strip()
+    return str(error).replace(UNDEFINED, "").strip()
 
 
 def _with_warning(error: Error, touched: bool) -> Error:
-    if touched and _UNDEFINED not in str(error):
-        error.args = (f"{error} An attempt on a damaged step came first. {_UNDEFINED}",)
+    if touched and UNDEFINED not in str(error):
+        error.args = (f"{error} An attempt on a damaged step came first. {UNDEFINED}",)
     return error
 
 

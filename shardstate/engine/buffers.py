@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
+import itertools
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardstate.engine.windows import HOST
 from shardstate.plan.copies import Copies, Ints
@@ -30,34 +30,36 @@ class Buffers:
         self.tensors = tuple(tensors)
         self.stored = {i: dtype for i, dtype in stored.items() if dtype != tensors[i].dtype}
 
-        # A column at a time, since `map` over a C function runs no bytecode per tensor.
-        def column(get: Callable[[Any], Any], items: Iterable[Any] = self.tensors) -> Ints:
-            return np.fromiter(map(get, items), np.int64, len(self.tensors))
-
-        storages = map(torch.Tensor.untyped_storage, self.tensors)
-        storage_bytes = column(torch.UntypedStorage.nbytes, storages)
-        self.address = column(torch.Tensor.data_ptr)
-        self.itemsize = column(torch.Tensor.element_size)
-        """Bytes of one element in the stream."""
-        self.capacity = storage_bytes // self.itemsize - column(torch.Tensor.storage_offset)
-        """Elements from each tensor's first to the end of its storage."""
-        self.indirect = (
-            (self.address == 0)
-            | (column(torch.Tensor.is_conj) != 0)
-            | (column(torch.Tensor.is_neg) != 0)
+        # All of one tensor at a time: to fetch it into the cache again costs as much as a call.
+        facts = (
+            (
+                tensor.data_ptr(),
+                tensor.element_size(),
+                tensor.untyped_storage().nbytes(),
+                tensor.storage_offset(),
+                tensor.is_conj() or tensor.is_neg(),
+                tensor.is_cpu,
+            )
+            for tensor in self.tensors
         )
+        table = np.fromiter(itertools.chain.from_iterable(facts), np.int64, 6 * len(self.tensors))
+        address, itemsize, storage_bytes, offset, flipped, on_cpu = table.reshape(-1, 6).T.copy()
+        self.address: Ints = address
+        self.itemsize: Ints = itemsize
+        """Bytes of one element in the stream."""
+        self.capacity: Ints = storage_bytes // itemsize - offset
+        """Elements from each tensor's first to the end of its storage."""
+        self.indirect: NDArray[np.bool_] = (address == 0) | (flipped != 0)
         """Whether there are no bytes at ``address``, or they are not the stream's bytes."""
         for i, dtype in self.stored.items():
             self.itemsize[i] = dtype.itemsize
             self.indirect[i] = True
-        away = column(attrgetter("is_cpu")) == 0
-        self.staged = self.indirect | away
+        self.staged: NDArray[np.bool_] = self.indirect | (on_cpu == 0)
         """Whether native code on the CPU cannot do the copies."""
         self.gpu = np.full(len(self.tensors), HOST)
         """The index of each tensor's CUDA device, or ``HOST``."""
-        if away.any():
-            on_gpu = column(attrgetter("is_cuda")) != 0
-            self.gpu[on_gpu] = column(torch.Tensor.get_device)[on_gpu]
+        if not on_cpu.all():
+            self.gpu[:] = [t.get_device() if t.is_cuda else HOST for t in self.tensors]
 
     def by_gpu(self, copies: Copies) -> list[tuple[int, Copies]]:
         """The rows of each CUDA device that has some, and those of ``HOST``."""

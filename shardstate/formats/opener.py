@@ -9,6 +9,7 @@ from shardstate.errors import NotFoundError, UncommittedError
 from shardstate.formats.own.decode import read_manifest
 from shardstate.formats.own.manifest import Manifest
 from shardstate.storage import Folder, PathLike, StorageOptions, open_folder
+from shardstate.tree.globs import Selector
 from shardstate.tree.paths import listing
 
 if TYPE_CHECKING:
@@ -51,11 +52,15 @@ def open_checkpoint(
     path: PathLike | Folder,
     storage_options: StorageOptions = None,
     progress: Progress | None = None,
+    select: Selector | None = None,
 ) -> Opened:
-    """Find the format of the folder or file at ``path`` by its content, and list what it holds."""
+    """Find the format of the folder or file at ``path`` by its content, and list what it holds.
+
+    With ``select``, the list may lack what that rules out.
+    """
     folder = open_folder(path, storage_options)
     try:
-        return Opened(folder.path, read_manifest(folder), folder)
+        return Opened(folder.path, read_manifest(folder, select), folder)
     except UncommittedError:
         raise
     except NotFoundError as error:

@@ -25,9 +25,9 @@ from shardstate.tree.nodes import COMPOSITES, MAX_DEPTH, Node, check_depth, open
 from shardstate.tree.paths import Keys, show
 from shardstate.tree.per_rank import PerRank
 from shardstate.tree.structure import ByRank, canonical_order
+from shardstate.tree.values import SCALARS
 
 _BARE = frozenset({dict, list, tuple})
-_SIMPLE = frozenset({int, float, str, bool, type(None)})
 
 BY_POSITION = (
     "this optimizer's parameters are matched by position, which is right only if it lists them "
@@ -55,7 +55,6 @@ class Scan:
         return [path for path, o in self._optimizers if int in set(map(type, o.names))]
 
     def _visit(self, obj: Any, path: Keys) -> Any:
-        check_depth(path)
         if type(obj) in _BARE:
             node = open_node(obj)
         elif isinstance(obj, torch.Tensor):
@@ -73,11 +72,14 @@ class Scan:
             node = open_node(obj, context=True)
         if node is None:
             return obj
-        deep = len(path) >= MAX_DEPTH
-        node.children = [
-            child if not deep and _is_simple(child) else self._visit(child, (*path, key))
-            for key, child in zip(node.keys, node.children, strict=True)
-        ]
+        if len(path) >= MAX_DEPTH and node.keys:
+            check_depth((*path, node.keys[0]))
+        node.children = children = list(node.children)
+        strided = torch.strided
+        for at, child in enumerate(children):
+            cls = type(child)
+            if child.layout is not strided if cls in PLAIN else cls not in SCALARS:
+                children[at] = self._visit(child, (*path, node.keys[at]))
         return node
 
     def _stateful(self, obj: Any, path: Keys) -> Stateful | None:
@@ -115,11 +117,6 @@ def _state_of(obj: Any, path: Keys) -> Any:
             f"{show(path)}: this {type(obj).__name__} did not give its state ({error!r}). "
             "Make state_dict() work without arguments, or put the state itself in the tree."
         ) from error
-
-
-def _is_simple(obj: Any) -> bool:
-    cls = type(obj)
-    return obj.layout is torch.strided if cls in PLAIN else cls in _SIMPLE
 
 
 def leaves(scanned: Any, path: Keys = (), *, canonical: bool = False) -> Iterator[tuple[Keys, Any]]:

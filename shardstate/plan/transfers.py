@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,10 +77,10 @@ class Transfers:
 
 def plan_transfers(catalog: Catalog, views: Views) -> Transfers:
     """Find where each element of each view lies among the pieces of its array."""
-    arrays = np.array(views.arrays, np.int64)
-    cases: dict[tuple[int, Box | None, Shape], int] = {}
+    arrays = np.fromiter(views.arrays, np.int64, len(views.arrays))
+    cases: dict[tuple[int, Box | None, Shape], int] = defaultdict(itertools.count().__next__)
     keys = zip(catalog.form_of[arrays].tolist(), views.boxes, views.strides, strict=True)
-    case_of = np.array([cases.setdefault(key, len(cases)) for key in keys], np.int64)
+    case_of = np.fromiter(map(cases.__getitem__, keys), np.int64, len(arrays))
 
     # Each distinct case is worked out once, and its rows are repeated for the views that share it.
     rows: list[_Row] = []

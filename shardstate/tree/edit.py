@@ -19,27 +19,34 @@ def select(tree: Any, wanted: Selector, path: Keys = ()) -> Any:
         return keep_variants(tree, [select(child, wanted, path) for child in tree.children])
     if is_atom(tree):
         return tree if wanted(path) else None
-    children = [None] * len(tree.keys)
-    for at in wanted.candidates(path, tree.keys):
+    kept, candidates = {}, wanted.candidates(path, tree.keys)
+    for at in range(len(tree.keys)) if candidates is None else candidates:
         if not tree.is_context(key := tree.keys[at]):
-            children[at] = select(tree.children[at], wanted, (*path, key))
-    if tree.is_context(tree.keys[-1]):
-        children[-1] = tree.children[-1]
-    return keep(tree, children)
+            child = select(tree.children[at], wanted, (*path, key))
+            if child is not None:
+                kept[key] = child
+    if tree.is_context(key := tree.keys[-1]):
+        kept[key] = tree.children[-1]
+    return _keep_items(tree, kept)
 
 
 def keep(node: Node, children: list[Any]) -> Node | None:
     """``node`` with only those of ``children`` that are not None."""
-    kept = {k: c for k, c in zip(node.keys, children, strict=True) if c is not None}
-    if len(kept) < len(children) and all(map(node.is_context, kept)):
+    items = zip(node.keys, children, strict=True)
+    return _keep_items(node, {key: child for key, child in items if child is not None})
+
+
+def _keep_items(node: Node, kept: dict[Any, Any]) -> Node | None:
+    lost = len(kept) < len(node.keys)
+    if lost and all(map(node.is_context, kept)):
         return None
     new = _with_items(node, kept)
-    new.partial |= len(kept) < len(children) or any(getattr(c, "partial", 0) for c in children)
+    new.partial |= lost or any(getattr(child, "partial", 0) for child in kept.values())
     return new
 
 
 def _with_items(node: Node, items: dict[Any, Any]) -> Node:
-    if list(items) != list(node.keys):
+    if len(items) != len(node.keys) or list(items) != list(node.keys):
         # Static data describes the children as they were.
         items = {key: child for key, child in items.items() if not node.is_context(key)}
     return node.with_items(list(items), list(items.values()))

@@ -6,12 +6,13 @@ import bisect
 import difflib
 import fnmatch
 import glob
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from shardstate.errors import InvalidError, UnsupportedError
-from shardstate.tree.paths import KeyPath, Keys
+from shardstate.tree.paths import KeyPath, Keys, are_strings, print_key
 
 Select: TypeAlias = str | KeyPath | Iterable[str | KeyPath] | Callable[[KeyPath], bool]
 Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None]
@@ -95,22 +96,23 @@ class Selector:
         self.unused.difference_update(keep, drop)
         return not drop and bool(keep or not self._keep)
 
-    def candidates(self, path: Keys, keys: Sequence[Any]) -> Sequence[int]:
-        """The positions of those children that any glob might match, found without printing."""
+    def candidates(self, path: Keys, keys: Sequence[Any]) -> list[int] | None:
+        """The positions of those children that any glob might match, or None if all might."""
         base = f"{KeyPath(path)}/" if path else ""
         if not self._keep or self._prefix_index.starting(base):
-            return range(len(keys))
+            return None
         first = bisect.bisect_left(self._prefixes, base)
         below = self._prefixes[first : bisect.bisect_left(self._prefixes, base + "\U0010ffff")]
         rests = tuple(prefix[len(base) :] for prefix in below)
-        if len(rests) > _FEW_RULES or any(rest[:1] in "'\"" for rest in rests):
-            return range(len(keys))
-        heads = {rest.partition("/")[0] for rest in rests}
-        return [
-            at
-            for at, key in enumerate(keys)
-            if type(key) is not str or key in heads or key.startswith(rests)
-        ]
+        if len(rests) > _FEW_RULES or any(mark in rest for rest in rests for mark in "'\""):
+            return None
+        # A string that prints in quotes is passed over unprinted, since no glob here has quotes.
+        names = keys if are_strings(keys) else list(map(print_key, keys))
+        heads = tuple({rest.partition("/")[0] for rest in rests})
+        near = itertools.compress(
+            itertools.count(), map(str.startswith, names, itertools.repeat(heads))
+        )
+        return [at for at in near if names[at] in heads or names[at].startswith(rests)]
 
 
 class Renamer:

@@ -101,6 +101,8 @@ def open_node(obj: Any, *, context: bool = False) -> Node | None:
     With ``context``, a custom node's static data is one more child.
     """
     cls = type(obj)
+    if cls is dict:
+        return Node("dict", list(obj), list(obj.values()), {}, obj)
     if cls in _BUILT_IN:
         return _open_built_in(obj, _BUILT_IN[cls], {})
     if _is_leaf_class(cls):
@@ -262,12 +264,19 @@ def _refill(container: Any, node: Node, keys: Sequence[Any], values: Sequence[An
         for key, value in zip(keys, values, strict=True):
             base.__setitem__(container, key, value)
         if "metadata" in node.attrs:
-            own["_metadata"] = collections.OrderedDict(copy.deepcopy(node.attrs["metadata"]))
+            own["_metadata"] = collections.OrderedDict(_copied(node.attrs["metadata"]))
     else:
         dict.update(container, zip(keys, values, strict=True))
     if mirrored:
         own.update(zip(keys, values, strict=True))
     return container
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy, quickly made of a state dict's metadata: a small dict for each module."""
+    if type(value) is not dict:
+        return copy.deepcopy(value)
+    return {key: item if type(item) is int else _copied(item) for key, item in value.items()}
 
 
 def is_mutable(node: Node) -> bool:

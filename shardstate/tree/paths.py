@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 MAX_KEY_BITS = 2000
 """For an int key. Python may refuse to print a longer one."""
 
+_STR = frozenset({str})
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 # Text that starts like this is read as a Python literal, so such a string key is quoted.
@@ -104,6 +105,11 @@ def is_key(key: Any) -> bool:
     if type(key) is int:
         return key.bit_length() <= MAX_KEY_BITS
     return key is None or type(key) in (str, bool, bytes)
+
+
+def are_strings(keys: Iterable[Any]) -> bool:
+    """Whether all are of the class ``str`` itself."""
+    return _STR.issuperset(map(type, keys))
 
 
 def bad_keys(keys: Collection[Any]) -> list[Any]:

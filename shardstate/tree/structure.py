@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from itertools import accumulate, chain, compress, pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardstate.tree import values
 from shardstate.tree.nodes import COMPOSITES, KINDS, MAX_DEPTH, SEQUENCES, Node
-from shardstate.tree.paths import Keys, is_key
+from shardstate.tree.paths import Keys, are_strings, is_key
 
 Ranks: TypeAlias = NDArray[np.int64]
 
@@ -67,69 +69,106 @@ def encode(tree: Any, ranks: Callable[[Ranks], Any] = np.ndarray.tolist) -> Any:
     if cls is ByRank:
         return ["by_rank", tree.reason, tree.world_size, list(map(ranks, tree.ranks)), children]
     keys = None if tree.kind in SEQUENCES else _encode_keys(tree.keys)
-    attrs = {name: values.encode(value) for name, value in tree.attrs.items()}
+    attrs = {name: values.encode(value) for name, value in tree.attrs.items()} if tree.attrs else {}
     if tree.partial:
         attrs["partial"] = True
     return [tree.kind, keys, children, attrs]
 
 
 def _encode_keys(keys: Sequence[Any]) -> list[Any]:
-    if set(map(type, keys)) == {str} and all(map(str.isascii, keys)):
+    if are_strings(keys) and "".join(keys).isascii():
         return list(keys)
     return list(map(values.encode, keys))
 
 
-def decode(
-    data: Any, ranks: Callable[[Any], Ranks] = np.array, *, holes: bool = False, depth: int = 0
-) -> Any:
+def decode(data: Any, ranks: Callable[[Any], Ranks] = np.array, *, holes: bool = False) -> Any:
     """The inverse of `encode`. Raises ValueError or TypeError for anything else."""
-    if type(data) is int:
-        return data
-    if type(data) is not list or not data:
-        raise ValueError("the tree has a node that is neither an array's number nor a list")
-    if data[0] == "value" and len(data) == 2:
-        return Value(data[1])
-    kind, *rest = data
-    if kind == "value":
-        raise ValueError("the tree has a value node that does not hold one value")
-    if kind == "hole" and holes:
-        return Hole(*rest)
-    children = rest[-1 if kind == "by_rank" else 1]
-    if type(children) is not list:
-        raise ValueError("the tree has a node without a list of children")
-    if kind != "by_rank":
-        depth += 1
-    elif any(type(child) is list and child[:1] == ["by_rank"] for child in children):
-        raise ValueError("the tree has one by-rank node directly in another")
-    if children and depth > MAX_DEPTH:
-        raise ValueError(f"the tree is nested more than {MAX_DEPTH} deep")
-    children = [
-        c if type(c) is int else decode(c, ranks, holes=holes, depth=depth) for c in children
-    ]
-    if kind == "by_rank":
-        reason, world_size, holders, _ = rest
-        return _checked(ByRank(reason, world_size, list(map(ranks, holders)), children))
-    if kind not in KINDS:
-        raise ValueError(f"the tree has a node of the unknown kind {str(kind)[:40]!r}")
-    keys, _, attrs = rest
-    keys = range(len(children)) if kind in SEQUENCES else _decode_keys(keys, len(children))
-    attrs = _decode_attrs(attrs)
-    if len(children) > attrs.get("maxlen", len(children)):
-        raise ValueError("the tree has a deque that is longer than its maxlen")
-    return Node(kind, keys, children, attrs, partial=attrs.pop("partial", False))
+    return _Decoder(ranks, holes).nodes([data], 0)[0]
 
 
-def _decode_keys(codes: Any, count: int) -> list[Any]:
-    if type(codes) is not list:
+class _Decoder(NamedTuple):
+    """Takes all the nodes of one depth together, as a tree may have many small containers."""
+
+    ranks: Callable[[Any], Ranks]
+    holes: bool
+
+    def nodes(self, codes: list[Any], depth: int) -> list[Any]:
+        types = set(map(type, codes))
+        if types <= {int}:
+            return codes
+        lists = [code for code in codes if type(code) is not int] if int in types else codes
+        if not types <= {int, list} or not all(lists):
+            raise ValueError("the tree has a node that is neither an array's number nor a list")
+        boxed = [code for code in lists if code[0] in KINDS]
+        if len(boxed) == len(codes):
+            return self._containers(codes, depth)
+        containers = iter(self._containers(boxed, depth) if boxed else ())
+        return [
+            code
+            if type(code) is int
+            else next(containers)
+            if code[0] in KINDS
+            else self._other(code, depth)
+            for code in codes
+        ]
+
+    def _containers(self, codes: list[Any], depth: int) -> list[Node]:
+        if set(map(len, codes)) != {4}:
+            raise ValueError("the tree has a container that does not have four parts")
+        kinds, keys, children, attrs = (list(map(itemgetter(at), codes)) for at in range(4))
+        if set(map(type, children)) != {list}:
+            raise ValueError("the tree has a node without a list of children")
+        if set(map(type, attrs)) != {dict}:
+            raise ValueError("the tree has a node without a map of attributes")
+        counts, below = list(map(len, children)), list(chain.from_iterable(children))
+        if below and depth >= MAX_DEPTH:
+            raise ValueError(f"the tree is nested more than {MAX_DEPTH} deep")
+        if (decoded := self.nodes(below, depth + 1)) is not below:
+            children = [decoded[a:b] for a, b in pairwise(accumulate(counts, initial=0))]
+        if SEQUENCES.isdisjoint(kinds):
+            keys = _decode_keys(keys, counts)
+        else:
+            has_keys = [kind not in SEQUENCES for kind in kinds]
+            named = iter(_decode_keys(*(list(compress(it, has_keys)) for it in (keys, counts))))
+            keys = [next(named) if has_keys[at] else range(n) for at, n in enumerate(counts)]
+        nodes = list(map(Node, kinds, keys, children, attrs))
+        for node in compress(nodes, attrs):
+            node.attrs = _decode_attrs(node.attrs)
+            node.partial = node.attrs.pop("partial", False)
+            if len(node.children) > node.attrs.get("maxlen", len(node.children)):
+                raise ValueError("the tree has a deque that is longer than its maxlen")
+        return nodes
+
+    def _other(self, code: list[Any], depth: int) -> Any:
+        kind = code[0]
+        if kind == "value":
+            if len(code) != 2:
+                raise ValueError("the tree has a value node that does not hold one value")
+            return Value(code[1])
+        if kind == "hole" and self.holes:
+            return Hole(*code[1:])
+        if kind != "by_rank":
+            raise ValueError(f"the tree has a node of the unknown kind {str(kind)[:40]!r}")
+        _, reason, world_size, holders, children = code
+        if type(children) is not list:
+            raise ValueError("the tree has a node without a list of children")
+        if any(type(child) is list and child[:1] == ["by_rank"] for child in children):
+            raise ValueError("the tree has one by-rank node directly in another")
+        ranks = list(map(self.ranks, holders))
+        return _checked(ByRank(reason, world_size, ranks, self.nodes(children, depth)))
+
+
+def _decode_keys(lists: list[Any], counts: list[int]) -> list[Any]:
+    """The keys of several containers, which have ``counts`` children."""
+    if not set(map(type, lists)) <= {list}:
         raise ValueError("the tree has a node without a list of keys")
-    keys = codes
-    if set(map(type, codes)) - {str, int}:
-        keys = list(map(values.decode, codes))
-        if not all(map(is_key, keys)):
+    if not set(map(type, chain.from_iterable(lists))) <= {str, int}:
+        lists = [list(map(values.decode, codes)) for codes in lists]
+        if not all(map(is_key, chain.from_iterable(lists))):
             raise ValueError("the tree has a key of a type that keys cannot have")
-    if not len(set(keys)) == len(keys) == count:
+    if not list(map(len, map(set, lists))) == list(map(len, lists)) == counts:
         raise ValueError("the tree has a node whose keys repeat or do not match its children")
-    return keys
+    return lists
 
 
 _ATTRS = {
@@ -144,8 +183,8 @@ _ATTRS = {
 }
 
 
-def _decode_attrs(codes: Any) -> dict[str, Any]:
-    attrs = {name: values.decode(code) for name, code in dict.items(codes)}
+def _decode_attrs(codes: dict[str, Any]) -> dict[str, Any]:
+    attrs = {name: values.decode(code) for name, code in codes.items()}
     for name, value in attrs.items():
         if type(value) is not _ATTRS.get(name) or (type(value) is int and not 0 <= value < 2**63):
             raise ValueError(f"the tree has a node with a bad attribute {name[:40]!r}")
@@ -197,11 +236,13 @@ def replace(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
 
 def is_atom(tree: Any) -> bool:
     """Whether ``select`` and ``rename`` take a subtree whole."""
-    return type(tree) is not Node or tree.kind in COMPOSITES or all(map(tree.is_context, tree.keys))
+    if type(tree) is not Node or tree.kind in COMPOSITES:
+        return True
+    return all(map(tree.is_context, tree.keys)) if tree.kind == "custom" else not tree.keys
 
 
 def canonical_order(keys: Sequence[Any]) -> list[int]:
     """The positions of ``keys`` in an order that does not depend on the dict's own."""
-    if set(map(type, keys)) not in ({str}, {int}):
+    if not are_strings(keys) and set(map(type, keys)) != {int}:
         keys = [values.pack(values.encode(key)) for key in keys]
     return sorted(range(len(keys)), key=keys.__getitem__)

@@ -73,7 +73,10 @@ def encode(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise NotAValue(f"a value nested more than {MAX_DEPTH} deep")
     if cls is dict:
-        return ["dict", *(encode(part, depth + 1) for item in value.items() for part in item)]
+        code = ["dict"]
+        for key, item in value.items():
+            code += encode(key, depth + 1), encode(item, depth + 1)
+        return code
     if cls in _COLLECTIONS.values():
         items = [encode(item, depth + 1) for item in value]
         # Equal sets must encode alike on every rank, whatever the hash seed.
@@ -134,7 +137,11 @@ def decode(code: Any, member: Callable[[str, Any], Any] | None = None, depth: in
         if type(code) is not list or depth > MAX_DEPTH:
             raise ValueError
         tag, *args = code
-        args = [decode(arg, member, depth + 1) for arg in args]
+        if not SCALARS.issuperset(map(type, args)):
+            args = [a if type(a) in SCALARS else decode(a, member, depth + 1) for a in args]
+        if tag == "dict":
+            # A state dict's metadata has one of these for each module.
+            return {args[0]: args[1]} if len(args) == 2 else _DECODERS[tag](*args)
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](args)
         if tag == "enum":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import hashlib
 import math
 import re
@@ -10,6 +11,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+from numpy.typing import NDArray
 
 from shardstate.errors import CorruptError, Error, NotFoundError, UncommittedError
 from shardstate.formats.own import names
@@ -31,23 +33,27 @@ from shardstate.formats.own.manifest import (
     own_shape,
     within_limits,
 )
+from shardstate.formats.own.skim import skim
 from shardstate.layout.box import Shape
 from shardstate.layout.dtypes import ITEMSIZE, MAX_DIMS, numpy_as_stored
 from shardstate.layout.mesh import MAX_RANKS
 from shardstate.layout.pieces import Boxes, Grid, Layout, Owners
+from shardstate.live.collector import gc_paused
 from shardstate.plan.catalog import Catalog, Form
 from shardstate.plan.copies import BLOCK_BYTES, Ints
 from shardstate.plan.coverage import flaw
 from shardstate.storage import Folder
 from shardstate.tree import structure, values
+from shardstate.tree.globs import Selector
 from shardstate.tree.nodes import Node
 from shardstate.tree.structure import ByRank
 
 
-def read_manifest(folder: Folder) -> Manifest:
+def read_manifest(folder: Folder, select: Selector | None = None) -> Manifest:
+    """With ``select``, the tree may lack what that rules out."""
     if (data := folder.get(NAME, MAX_MANIFEST_BYTES)) is None:
         raise _not_found(folder)
-    return decode(data, folder / NAME)
+    return decode(data, folder / NAME, select)
 
 
 def _not_found(folder: Folder) -> NotFoundError:
@@ -71,7 +77,8 @@ def has_magic(data: bytes) -> bool:
     return any(data.startswith(MAGIC, header_bytes) for header_bytes in (1, 3, 5))
 
 
-def decode(data: bytes, path: str) -> Manifest:
+@gc_paused()
+def decode(data: bytes, path: str, select: Selector | None = None) -> Manifest:
     if not has_magic(data):
         lfs = " It is a git-lfs pointer: run `git lfs pull`." * data.startswith(b"version https")
         raise CorruptError(f"{path!r} is damaged, or is not a shardstate manifest.{lfs}")
@@ -81,9 +88,9 @@ def decode(data: bytes, path: str) -> Manifest:
             "file, or use another checkpoint."
         )
     try:
-        fields = _unpack(data)
+        fields = _unpack(data, select)
         _check_version(fields, path)
-        return _manifest(fields, path, data[-CHECKSUM_BYTES:])
+        return _manifest(fields, path, data[-CHECKSUM_BYTES:], whole=select is None)
     except KeyError as error:
         raise CorruptError(f"{path!r} is not a valid manifest: it lacks {error}.") from error
     except (IndexError, OverflowError, RecursionError, SystemError, TypeError, ValueError) as error:
@@ -91,7 +98,7 @@ def decode(data: bytes, path: str) -> Manifest:
         raise CorruptError(f"{path!r} is not a valid manifest: {cause}.") from error
 
 
-def _unpack(data: bytes) -> Any:
+def _unpack(data: bytes, select: Selector | None) -> Any:
     # msgpack allocates for the length that a list claims, so first see that the items are there.
     unpacker = msgpack.Unpacker(max_buffer_size=len(data))
     unpacker.feed(data)
@@ -99,7 +106,7 @@ def _unpack(data: bytes) -> Any:
         unpacker.skip()
     except (msgpack.OutOfData, msgpack.FormatError):
         raise ValueError("it is not well-formed MessagePack") from None
-    return msgpack.unpackb(data)
+    return msgpack.unpackb(data) if select is None else skim(data, select)
 
 
 def _require(condition: Any, what: str) -> None:
@@ -132,8 +139,19 @@ def _is_ints(data: Any, limit: int) -> bool:
 
 
 def _ints(data: Any, limit: int, what: str) -> Ints:
-    _require(_is_ints(data, limit), f"{what} must be a list of ints from 0 to {limit - 1}")
-    return np.array(data, np.int64)
+    ints = _as_ints(data, limit)
+    if ints is None:
+        raise ValueError(f"{what} must be a list of ints from 0 to {limit - 1}")
+    return ints
+
+
+def _as_ints(data: Any, limit: int) -> Ints | None:
+    """``data`` as an array, if it is a list of ints from 0 to below ``limit``."""
+    if type(data) is list and set(map(type, data)) <= {int}:
+        with contextlib.suppress(OverflowError):
+            ints = np.fromiter(data, np.int64, len(data))
+            return ints if not data or 0 <= ints.min() <= ints.max() < limit else None
+    return None
 
 
 def _list(data: Any, what: str) -> list[Any]:
@@ -141,7 +159,7 @@ def _list(data: Any, what: str) -> list[Any]:
     return list(data)
 
 
-def _manifest(fields: dict[str, Any], path: str, checksum: bytes) -> Manifest:
+def _manifest(fields: dict[str, Any], path: str, checksum: bytes, *, whole: bool) -> Manifest:
     world_size = fields["world_size"]
     _require(_is_ints([world_size], MAX_RANKS + 1) and world_size, "bad world_size")
     _require(fields["block_bytes"] == BLOCK_BYTES, f"block_bytes must be {BLOCK_BYTES}")
@@ -157,7 +175,8 @@ def _manifest(fields: dict[str, Any], path: str, checksum: bytes) -> Manifest:
         forms.append(Form(shape, dtype, _layout(shape, kind, owners(listed), layout), numpy))
     catalog = Catalog(forms, _ints(fields["arrays"], len(forms), "arrays"))
     tree = structure.decode(fields["tree"], lambda number: owners(number).ranks)
-    _check_arrays(tree, catalog)
+    used = _check_arrays(tree, catalog)
+    _require(used.all() or not whole, "it has arrays that no leaf refers to")
 
     saves = [_blobs(save) for save in _list(fields["saves"], "saves")]
     origins = None
@@ -242,43 +261,40 @@ def _layout(shape: Shape, kind: Any, owners: Owners, fields: list[Any]) -> Layou
     return boxes
 
 
-def _check_arrays(tree: Any, catalog: Catalog) -> None:
-    """The tree must refer to every array, and to each in a way that fits its shape."""
+def _check_arrays(tree: Any, catalog: Catalog) -> NDArray[np.bool_]:
+    """Which arrays the tree refers to. It must do so in a way that fits their shapes."""
     uses: dict[int, list[int]] = collections.defaultdict(list)
-    _collect_arrays(tree, uses, 0)
+    _collect_arrays([tree], uses, 0)
     used = np.zeros(len(catalog), bool)
     for rows, numbers in uses.items():
-        _require(_is_ints(numbers, len(catalog)), "a leaf refers to an array that it lacks")
-        used[numbers] = True
+        if (arrays := _as_ints(numbers, len(catalog))) is None:
+            raise ValueError("a leaf refers to an array that it lacks")
+        used[arrays] = True
         stacked = rows > 1
-        for number in set(catalog.form_of[numbers].tolist()):
+        for number in np.flatnonzero(np.bincount(catalog.form_of[arrays])).tolist():
             shape = own_shape(catalog.forms[number])
             _require(
                 not stacked or shape[:1] == (rows,), "a per-rank array lacks a row for each rank"
             )
             fits = not catalog.forms[number].numpy or len(shape) - stacked <= MAX_DIMS
             _require(fits, f"a numpy array has over {MAX_DIMS} dims")
-    _require(used.all(), "it has arrays that no leaf refers to")
+    return used
 
 
-def _collect_arrays(tree: Any, uses: dict[int, list[int]], rows: int) -> None:
-    """``rows`` is the number of ranks of the by-rank variant that ``tree`` is in, or 0."""
-    if type(tree) is int:
-        uses[rows].append(tree)
-    elif type(tree) is Node:
-        numbers = uses[rows]
-        for child in tree.children:
-            if type(child) is int:
-                numbers.append(child)
-            else:
-                _collect_arrays(child, uses, rows)
-    elif type(tree) is ByRank:
-        _require(not rows, "one per-rank subtree lies in another")
-        _require(tree.world_size <= MAX_RANKS, "a per-rank subtree has a bad world size")
-        partial = tree.reason == "partial"
-        _require(not partial or len(tree.children) == 1, "a partial node has several children")
-        for ranks, child in zip(tree.ranks, tree.children, strict=True):
-            _collect_arrays(child, uses, 0 if partial else len(ranks))
+def _collect_arrays(trees: list[Any], uses: dict[int, list[int]], rows: int) -> None:
+    """``rows`` is the number of ranks of the by-rank variant that ``trees`` are in, or 0."""
+    while (types := set(map(type, trees))) - {int}:
+        if int in types:
+            uses[rows] += [tree for tree in trees if type(tree) is int]
+        for tree in [tree for tree in trees if type(tree) is ByRank] if ByRank in types else ():
+            _require(not rows, "one per-rank subtree lies in another")
+            _require(tree.world_size <= MAX_RANKS, "a per-rank subtree has a bad world size")
+            partial = tree.reason == "partial"
+            _require(not partial or len(tree.children) == 1, "a partial node has several children")
+            for ranks, child in zip(tree.ranks, tree.children, strict=True):
+                _collect_arrays([child], uses, 0 if partial else len(ranks))
+        trees = [child for tree in trees if type(tree) is Node for child in tree.children]
+    uses[rows] += trees
 
 
 def _is_plain_name(name: Any) -> bool:

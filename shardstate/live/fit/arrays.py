@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardstate import engine
 from shardstate.layout.abstract import Abstract
 from shardstate.layout.box import Shape
 from shardstate.layout.dtypes import ITEMSIZE, numpy_as_stored
@@ -17,8 +18,11 @@ from shardstate.layout.piece import Piece
 from shardstate.live import dtensors, templates
 from shardstate.live.dtensors import Shard, Shardings
 from shardstate.live.fit.base import Later, Options, Ref, Stored
+from shardstate.live.fit.fills import Fills, overlapping, overlaps_itself
 from shardstate.live.fit.report import Report
-from shardstate.live.held import WHOLE, Held, Ties, can_alias, hold
+from shardstate.live.fit.waiting import Unusual, Waiting
+from shardstate.live.held import PLAIN, WHOLE, Held, Ties, can_alias, hold
+from shardstate.plan.transfers import Views
 from shardstate.tree import values
 from shardstate.tree.paths import Keys, show
 
@@ -42,7 +46,12 @@ class Arrays:
         self._stored, self._options, self._report = stored, options, report
         self._shardings = shardings
         self.default_device = options.device
-        self.fills: list[tuple[Ref, Held]] = []
+        self.fills = Fills(stored)
+        self.waiting = Waiting(stored)
+        """What joins ``fills`` in `close`, unless it is unusual."""
+        report.catch_up = self.check_forms
+        self.overlapping: list[tuple[Ref, Held, Keys]] = []
+        """Targets that are not tied, but may share memory, so that one overwrites another."""
         self.equal: list[Equal] = []
         self.edited: list[torch.Tensor] = []
         """The user's tensors that are filled in place."""
@@ -54,6 +63,8 @@ class Arrays:
         self.refused: set[int] = set()
         """The ids of targets that what is stored does not fit."""
         self._ties: Ties[tuple[Ref, Keys]] = Ties()
+        self._in_place: dict[Held, Keys] = {}
+        self._models: dict[Any, tuple[torch.Tensor, Shape]] = {}
         self._swapped: set[int] = set()
         self._partitions = templates.Partitions()
         self._new: dict[Any, Any] = {}
@@ -78,19 +89,26 @@ class Arrays:
 
     def fresh(self, ref: Ref, device: torch.device | None) -> Any:
         """A whole new array, the same one for leaves that were tied."""
-        if (new := self._new.get(key := ref if device is None else (ref, device))) is None:
-            shape, dtype, numpy = self.stored(ref)
-            if numpy is None:
-                new = torch.empty(
-                    shape, dtype=getattr(torch, dtype), device=device or templates.CPU
-                )
-                held = Held(shape, dtype, WHOLE, (new,), new)
-            else:
-                own = values.parse_dtype(numpy)
-                new = np.empty(shape[: len(shape) - len(numpy_as_stored(own)[1])], own)
-                held = self.hold(new, ())
-            self._new[key] = new
-            self.fills.append((ref, held))
+        if (new := self._new.get(key := ref if device is None else (ref, device))) is not None:
+            return new
+        if type(ref) is int and (model := self._models.get((self._stored[ref], device))):
+            # This takes half the time of `torch.empty`, which has more arguments to parse.
+            new = self._new[key] = torch.empty_like(model[0])
+            self.fills.arrays.append(ref)
+            self.fills.tensors.append(new)
+            self.fills.strides.append(model[1])
+            return new
+        shape, dtype, numpy = stored = self.stored(ref)
+        if numpy is None:
+            new = torch.empty(shape, dtype=getattr(torch, dtype), device=device or templates.CPU)
+            held = Held(shape, dtype, WHOLE, (new,), new)
+            self._models[stored, device] = new, new.stride()
+        else:
+            own = values.parse_dtype(numpy)
+            new = np.empty(shape[: len(shape) - len(numpy_as_stored(own)[1])], own)
+            held = self.hold(new, ())
+        self._new[key] = new
+        self.fills.held.append((ref, held))
         return new
 
     def fit(self, target: Any, ref: Ref, path: Keys, in_place: bool, tie: bool = True) -> Any:
@@ -98,6 +116,47 @@ class Arrays:
 
         Without ``tie``, it does not matter which other targets are the same tensor.
         """
+        if in_place and type(target) in PLAIN and type(ref) is int:
+            self.waiting.add(target, ref, path)
+            return target
+        return self._fit(target, ref, path, in_place, tie)
+
+    def check_forms(self) -> None:
+        """Bring ``refused`` and ``cast_from`` up to date."""
+        self._fit_each(self.waiting.check_forms())
+
+    def close(self) -> tuple[Views, engine.Buffers]:
+        """Call after the walk. Completes ``fills`` and the other lists, and lays the fills out."""
+        self.check_forms()
+        self._report.catch_up = None
+        fills, waiting, own = self.fills, self.waiting, len(self.fills.arrays)
+        while True:
+            fills.arrays[own:], fills.tensors[own:] = waiting.arrays, waiting.tensors
+            fills.strides[own:] = waiting.strides
+            try:
+                laid_out = fills.lay_out()
+            except RuntimeError:  # One of them has no storage to speak of, as in MKL-DNN.
+                if not waiting.tensors:
+                    raise
+                self._fit_each(waiting.give_up(np.ones(len(waiting.tensors), bool)))
+                continue
+            if not self._options.in_place:
+                return laid_out
+            *spans, lacking = waiting.spans(laid_out[1])
+            shared = overlapping(*np.hstack([fills.held_spans(laid_out[1]), spans]))
+            if not (unusual := lacking | shared[len(fills.held) :]).any():
+                break
+            self._fit_each(waiting.give_up(unusual))
+        self.edited += waiting.tensors
+        sharing = (fills.held[at] for at in np.flatnonzero(shared).tolist())
+        self.overlapping = [(r, h, self._in_place[h]) for r, h in sharing if h in self._in_place]
+        return laid_out
+
+    def _fit_each(self, unusual: Unusual) -> None:
+        for target, array, path in unusual:
+            self._fit(target, array, path, in_place=True, tie=True)
+
+    def _fit(self, target: Any, ref: Ref, path: Keys, in_place: bool, tie: bool) -> Any:
         new = None
         if type(target) is Abstract:
             new = templates.realize(target, self._options.device, templates.global_rank(), path)
@@ -156,7 +215,7 @@ class Arrays:
 
     def _shared(self, target: Any, held: Held, ref: Ref, path: Keys, new: Any) -> Any:
         """A new leaf, the same one for leaves that were tied and are wanted alike."""
-        key: tuple[Any, ...] = ref, held.numpy, held.dtype, str(held.local.device)
+        key: tuple[Any, ...] = ref, held.numpy, held.dtype, held.local.device
         if held.boxes is not WHOLE:
             like = target if new is None else new
             key += type(like), held.local.shape, held.sharding, *held.boxes
@@ -176,7 +235,7 @@ class Arrays:
             mesh = new.sharding.mesh, new.local.device.type
             if dtensors.made_device_mesh(*mesh) is None:
                 self.meshes[mesh] = None
-        self.fills.append((ref, held))
+        self.fills.held.append((ref, held))
         return new
 
     def _dress(self, new: Any, template: Any) -> Any:
@@ -190,7 +249,8 @@ class Arrays:
             way_out = "Pass a clone, or use load(path, like=...)"
             self._report.problem(path, f"cannot be filled in place: {cause}. {way_out}", fatal=True)
             return
-        self.fills.append((ref, held))
+        self.fills.held.append((ref, held))
+        self._in_place[held] = path
         self.edited += held.tensors
         if target is held.local:
             return
@@ -234,21 +294,12 @@ def _as_named(shape: Sequence[int], dtype: str, numpy: str | None) -> tuple[str,
 def _why_not_writable(held: Held) -> str | None:
     shared = "its elements share memory, as after expand()"
     if (array := held.array) is not None:
-        if array.size and _overlaps_itself(array.shape, array.strides, array.itemsize):
+        if array.size and overlaps_itself(array.shape, array.strides, array.itemsize):
             return shared
         return None if array.flags.writeable else "it is read-only"
     for tensor in held.tensors:
-        if not tensor.is_contiguous() and _overlaps_itself(tensor.shape, tensor.stride(), 1):
+        if not tensor.is_contiguous() and overlaps_itself(tensor.shape, tensor.stride(), 1):
             return shared
         if not tensor.untyped_storage().nbytes() and tensor.numel():
             return "its storage has been freed"
     return None
-
-
-def _overlaps_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    reach = itemsize
-    for stride, size in sorted(zip(map(abs, strides), shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += (size - 1) * stride
-    return False

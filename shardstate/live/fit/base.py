@@ -10,6 +10,7 @@ import torch
 
 from shardstate.errors import InvalidError
 from shardstate.layout.box import Shape
+from shardstate.options import one_of
 from shardstate.tree import structure, values
 from shardstate.tree.structure import Value
 
@@ -25,13 +26,10 @@ class Options:
     device: torch.device | None = None
 
     def __post_init__(self) -> None:
-        if self.per_rank not in ("error", "first", "skip"):
-            raise InvalidError(f"per_rank is {self.per_rank!r}. Pass 'error', 'first' or 'skip'.")
+        one_of("per_rank", self.per_rank, "error", "first", "skip")
         for name in ("cast", "strict"):
             if not isinstance(getattr(self, name), bool):
                 raise InvalidError(f"{name} is {getattr(self, name)!r}. Pass True or False.")
-        if self.device is not None and self.device.type == "meta":
-            raise InvalidError("The meta device holds no data. To see shapes, use inspect(path).")
 
 
 class Scope(NamedTuple):

@@ -9,32 +9,41 @@ Arrays must be on both sides. For Python values, the checkpoint decides:
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 from shardstate.live import scan
 from shardstate.live.fit import fresh
 from shardstate.live.fit.base import NOTHING, Later, Scope, finish
+from shardstate.live.fit.omitted import with_tied_names
 from shardstate.live.fit.ranks import Ask
 from shardstate.live.held import PLAIN
 from shardstate.tree import nodes, structure, values
 from shardstate.tree.nodes import CONTEXT, MAPPINGS, SEQUENCES, Node
-from shardstate.tree.paths import Keys
+from shardstate.tree.paths import Keys, are_strings
 from shardstate.tree.structure import Value
 from shardstate.tree.values import SCALARS
 
 if TYPE_CHECKING:
     from shardstate.live.fit.trees import Fit
 
+_PLAIN, _ARRAY = frozenset(PLAIN), frozenset({int})
+
 
 def fit_container(fit: Fit, target: Node, stored: Node, path: Keys, scope: Scope, top: bool) -> Any:
+    stored = with_tied_names(fit, target, stored, path)
     if scope.edit and target.kind != "tuple":
         fit.claim(target.source, stored, path)
     if len(stored.children) > target.attrs.get("maxlen", len(stored.children)):
         room = f"a deque with maxlen={target.attrs['maxlen']} in the target"
         fit.report.problem(path, f"{len(stored.children)} items in the checkpoint, {room}")
         return target.source
-    results, left = _fit_stored_items(fit, target, stored, path, scope)
+    if scope.edit and not scope.lenient and _are_plain_pairs(target, stored):
+        fit.arrays.waiting.add_all(target.children, stored.children, path, stored.keys)
+        if "metadata" not in stored.attrs:
+            return target.source
+        results, left = dict(zip(target.keys, target.children, strict=True)), {}
+    else:
+        results, left = _fit_stored_items(fit, target, stored, path, scope)
     if left and not _drops(fit, target, stored, left, path, scope, top):
         for key, child in left.items():
             if not target.is_context(key):
@@ -46,13 +55,27 @@ def fit_container(fit: Fit, target: Node, stored: Node, path: Keys, scope: Scope
     return _edit(target, results, path) if scope.edit else fresh.build(target, results, path)
 
 
+def _are_plain_pairs(target: Node, stored: Node) -> bool:
+    """Whether the two have the same keys, with a plain tensor and a stored array under each."""
+    return (
+        _PLAIN.issuperset(map(type, target.children))
+        and _ARRAY.issuperset(map(type, stored.children))
+        and stored.keys == target.keys
+        # Keys of other types may be equal without being the same, as 1 and True are.
+        and (
+            target.kind in SEQUENCES
+            or (target.kind in MAPPINGS and are_strings(target.keys) and are_strings(stored.keys))
+        )
+    )
+
+
 def _fit_stored_items(
     fit: Fit, target: Node, stored: Node, path: Keys, scope: Scope
 ) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The result for each stored item that has a place, and the target's items that are left."""
     left = dict(zip(target.keys, target.children, strict=True))
     # An object's state may gain its first tensors, as a history that starts out empty does.
-    takes_arrays = functools.cache(lambda: scope.lenient and scan.is_plain_data(target))
+    takes_arrays = scope.lenient and scan.is_plain_data(target)
     plain_tensors = () if scope.lenient else PLAIN
     results: dict[Any, Any] = {}
     for key, child in zip(stored.keys, stored.children, strict=True):
@@ -65,7 +88,7 @@ def _fit_stored_items(
             results[key] = _fit_context(fit, ours, child, at, scope)
         elif ours is not NOTHING:
             results[key] = fit.fit(ours, child, at, scope)
-        elif structure.has_arrays(child) and not takes_arrays():
+        elif structure.has_arrays(child) and not takes_arrays:
             fit.unused(child, at, scope.own)
         elif not (
             key == len(results) if target.kind in SEQUENCES else nodes.takes_key(target, key)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from shardstate.errors import Error
+from shardstate.live.bits import bits_of
 from shardstate.live.dtensors import is_dtensor
 from shardstate.tree.flat import map_leaves
 from shardstate.tree.paths import Keys, show
@@ -60,5 +61,4 @@ def _sample(tensor: torch.Tensor) -> bytes:
     for size in tensor.shape:
         steps.append(slice(None, None, -(-size // most)))
         most = max(most // size, 1)
-    some = tensor.detach()[tuple(steps)].resolve_conj().resolve_neg()
-    return some.unsqueeze(-1).view(torch.uint8).cpu().numpy().tobytes()
+    return bits_of(tensor.detach()[tuple(steps)]).cpu().numpy().tobytes()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from shardstate.errors import Error
@@ -12,6 +13,7 @@ from shardstate.live import scan
 from shardstate.live.fit import fresh
 from shardstate.live.fit.base import NOTHING, Scope, then
 from shardstate.live.fit.handover import hand_over
+from shardstate.live.fit.omitted import with_tied_names
 from shardstate.live.fit.optimizers import fit_optimizer
 from shardstate.live.held import ARRAYS
 from shardstate.live.objects import rng
@@ -103,10 +105,14 @@ def _fit_module(fit: Fit, target: ModuleState, stored: Any, path: Keys, scope: S
     if type(stored) is not Node or stored.kind in COMPOSITES:
         fit.report.problem(path, f"{fit.what(stored)} in the checkpoint, a module here")
         return NOTHING if scope.fill else state.source
+    stored = with_tied_names(fit, state, stored, path)
     ours, results = dict(zip(state.keys, state.children, strict=True)), dict(state.source)
     for key, child in zip(stored.keys, stored.children, strict=True):
         if key in ours:
             own, at = ours.pop(key), (*path, key)
+            if type(child) is int and type(own) is torch.nn.Parameter:
+                results[key] = fit.arrays.fit(own, child, at, scope.fill)
+                continue
             extra = str(key).rpartition(".")[2] == "_extra_state"
             if fit.is_outgrown(own, child, any_size=extra) and (extra or target.loads_itself(key)):
                 results[key] = fit.regrow(own, child)

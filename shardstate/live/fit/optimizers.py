@@ -14,6 +14,7 @@ from shardstate.layout.box import Shape
 from shardstate.layout.piece import Piece
 from shardstate.layout.sharding import Sharding
 from shardstate.live import dtensors, scan, templates
+from shardstate.live.fit import fresh
 from shardstate.live.fit.arrays import Equal
 from shardstate.live.fit.base import NOTHING, Later, Row, Scope, finish
 from shardstate.live.fit.ranks import Ask
@@ -239,7 +240,7 @@ class _Optimizer:
         results = {k: scan.original(child) for k, child in existing.items() if stored.partial}
         for key, child in _items(stored).items():
             results[key] = self._slots(existing.get(key), child, param, (*path, key))
-        return self._fit.build(stored, results, path)
+        return fresh.build(stored, results, path)
 
     def _slot(self, old: Any, ref: Any, param: Any, path: Keys) -> Any:
         arrays, stored = self._arrays, self._arrays.stored(ref)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +28,12 @@ class Report:
     """What this rank has no place for. It is a problem only if no rank has."""
     notes: dict[str, list[str]] = field(default_factory=dict)
     """Warnings, each with the paths that it is about."""
+    catch_up: Callable[[], None] | None = None
+    """Runs the checks that were put off, so that problems are listed in the tree's order."""
 
     def problem(self, path: Keys, what: str, *, fatal: bool = False) -> None:
+        if self.catch_up:
+            self.catch_up()
         self.problems.append((show(path), what, fatal))
 
     def missing(self, path: Keys) -> None:

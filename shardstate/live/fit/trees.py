@@ -65,12 +65,15 @@ class Fit:
     # New optimizer slots must be tensors that a later step can update.
     @torch.inference_mode(False)
     def into(self, target: Any, stored: Any) -> Any:
+        """Afterwards, ``laid_out`` has the memory to fill."""
         self._root = scan.original(target)
         self.fresh.borrow_classes(target)
         scope = Scope(fill=self.options.in_place, edit=self.options.in_place)
         result = self.fit(target, stored, (), scope, top=True)
         for step in self._deferred:
+            self.arrays.check_forms()
             step.get()
+        self.laid_out = self.arrays.close()
         for path, shape in self.fresh.added:
             if shape in self.arrays.sharded_shapes:
                 self.report.note(
@@ -78,6 +81,12 @@ class Fit:
                     "the target has no tensor here, so every rank gets all of it, though a sharded "
                     "leaf has this shape. If it should be sharded too, build it before loading.",
                 )
+        return result
+
+    def without_template(self, stored: Any) -> Any:
+        """As `into`, for a tree that is rebuilt as it was saved."""
+        result = self.fresh(stored, (), Ask.EVERYTHING)
+        self.laid_out = self.arrays.close()
         return result
 
     def defer(self, fitter: Callable[[], Any]) -> Later:
@@ -110,13 +119,13 @@ class Fit:
             return fit_object(self, target, stored, path, scope)
         if type(target) is ByRank:
             raise InvalidError(f"{show(path)}: a PerRank with no value of its own is no template.")
-        if type(stored) in (int, Row) and isinstance(target, ARRAYS):
-            return self._array(target, stored, path, scope)
         if type(target) is type(stored) is Node:
             if target.kind in COMPOSITES and target.kind == stored.kind:
                 return fit_composite(self, target, stored, path, scope)
             if target.kind not in COMPOSITES and not _is_other_value(target, stored, top):
                 return fit_container(self, target, stored, path, scope, top)
+        elif type(stored) in (int, Row) and isinstance(target, ARRAYS):
+            return self._array(target, stored, path, scope)
         return self._replace(target, stored, path, scope)
 
     def _array(self, target: Any, stored: Any, path: Keys, scope: Scope) -> Any:
@@ -154,9 +163,6 @@ class Fit:
             self.claim(target, stored, path)
             return Later(lambda: _refill(target, new))
         return new
-
-    def build(self, node: Node, results: dict[Any, Any], path: Keys) -> Any:
-        return fresh.build(node, results, path)
 
     def claim(self, obj: Any, stored: Any, path: Keys, *, arrays: bool = False) -> None:
         """Note what goes into ``obj``. If it is in the target twice, both places must agree.
