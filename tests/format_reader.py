@@ -1,6 +1,7 @@
 """A reader written from docs/format.md alone. It must import nothing of shardstate."""
 
 import ast
+import builtins
 import collections
 import datetime
 import hashlib
@@ -179,4 +180,11 @@ class Checkpoint:
             parts = items["indices"], items["values"], attrs["shape"]
             coalesced = items["coalesced"]
             return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
-        return collections.OrderedDict(items) if kind == "ordereddict" else items
+        if kind == "sparse":
+            layout = getattr(torch, attrs["class"].removeprefix("torch."))
+            parts = *items.values(), attrs["shape"]
+            return torch.sparse_compressed_tensor(*parts, layout=layout, check_invariants=True)
+        if kind == "defaultdict":
+            return collections.defaultdict(vars(builtins).get(attrs.get("factory")), items)
+        mappings = {"ordereddict": collections.OrderedDict, "counter": collections.Counter}
+        return mappings.get(kind, dict)(items)

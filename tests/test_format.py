@@ -132,15 +132,6 @@ def test_boxes_replicas_and_per_rank_state_in_several_blobs_a_rank(tmp_path):
     assert_equal(ss.load(tmp_path, select="long"), {"long": long})
 
 
-def test_a_checkpoint_of_version_1_stays_readable():
-    path = pathlib.Path(__file__).parent / "checkpoints/version_1"
-    ss.verify(path)
-    expected = {**files.whole(), "own": torch.zeros(2), "values": VALUES}
-    assert_equal(ss.load(path, per_rank="first"), expected | {"own": ss.PerRank(torch.zeros(2))})
-    assert_equal(Checkpoint(path).tree(), expected)
-    assert ss.inspect(path).metadata == {"note": "two ranks"}
-
-
 @pytest.fixture
 def referring(tmp_path):
     """A checkpoint of one rank whose `rows` and `flat` lie in an earlier one's, of two ranks."""

@@ -1,0 +1,318 @@
+"""What the golden checkpoints hold, stated without shardstate and without a random generator.
+
+Users have files like these, so neither the files nor these values may ever change.
+"""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import hashlib
+import math
+import pathlib
+import random
+import struct
+
+import numpy as np
+import optree
+import torch
+
+FOLDER = pathlib.Path(__file__).parent / "version_1"
+
+DTYPES = [
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    "float4_e2m1fn_x2",
+]
+
+
+def bits(name, *shape, dtype=torch.float32):
+    """A tensor whose bytes depend only on ``name``. Floats include NaNs with payloads."""
+    data = bytearray(hashlib.shake_128(name.encode()).digest(math.prod(shape) * dtype.itemsize))
+    tensor = torch.frombuffer(data, dtype=torch.uint8)
+    return (tensor & 1 if dtype is torch.bool else tensor).view(dtype).view(shape)
+
+
+# "single": one process.
+
+METADATA = {"run": ("golden", 1), "tokens": 2**70}
+
+
+def builtins():
+    """What comes back the same with or without a template."""
+    tied = bits("tied", 3, 2)
+    state_dict = collections.OrderedDict(a=tied, b=tied)
+    state_dict._metadata = collections.OrderedDict({"": {"version": 2}})
+    square = bits("sparse", 4, 4, dtype=torch.int16).triu().float()
+    [nan] = struct.unpack("<d", bytes.fromhex("efbeadde0000f87f"))
+    east = datetime.timezone(datetime.timedelta(hours=5, minutes=30))
+    return {
+        "dtypes": {name: bits(name, 2, 3, dtype=getattr(torch, name)) for name in DTYPES},
+        "shapes": (bits("0-d"), torch.ones(0), torch.ones(5, 0), bits("view", 4, 6).T[1:, ::2]),
+        "blocks": bits("blocks", 2100),
+        "state_dict": state_dict,
+        "keys": {7: [], "7": {}, (1, b"x"): (), None: None, 1.5: 0, False: 1, np.int8(3): 2},
+        "containers": [
+            collections.deque([1, bits("deque", 2)], 4),
+            collections.deque(),
+            collections.defaultdict(list, a=[1]),
+            collections.Counter(b=2, a=1),
+        ],
+        "numpy": [
+            np.arange(6, dtype="<i8").reshape(2, 3),
+            np.arange(3, dtype=">u2"),
+            np.array(["ab", "c"]),
+            np.array([(1, 2.5)], [("n", "<i2"), ("x", "<f8")]),
+        ],
+        "sparse": [
+            square.to_sparse(),
+            torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], (2,), check_invariants=True),
+            square.to_sparse_csr(),
+            square.to_sparse_csc(),
+            square.to_sparse_bsr((2, 2)),
+            square.to_sparse_bsc((2, 2)),
+        ],
+        "values": {
+            "plain": [None, True, -(2**63), 2**64 - 1, -0.0, nan, "é", b"\xff"],
+            "tagged": [-(2**70), "\udc80", bytearray(b"ab"), 1 - 2j, range(1, 9, 2)],
+            "sets": [{1, ("a", 2)}, frozenset({3})],
+            "paths": [pathlib.PosixPath("a/b"), pathlib.PurePosixPath("c")],
+            "windows": pathlib.PureWindowsPath("C:/d"),
+            "times": [datetime.timedelta(1, 2, 3), datetime.date(2020, 1, 2)],
+            "moments": [
+                datetime.datetime(2020, 1, 2, 3, fold=1),
+                datetime.datetime(2020, 1, 2, 3, 4, 5, 6, east),
+            ],
+            "numpy": [np.float16(1.5), np.dtype(">i2")],
+            "torch": [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1")],
+        },
+    }
+
+
+class Phase(enum.Enum):
+    WARM = 1
+    DECAY = ["linear", 2]  # noqa: RUF012
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int
+    loss: torch.Tensor
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class History(list):
+    pass
+
+
+class Config(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@optree.register_pytree_node_class(namespace="shardstate")
+class Tagged:
+    def __init__(self, tag, item):
+        self.tag, self.item = tag, item
+
+    def tree_flatten(self):
+        return [self.item], self.tag, ["item"]
+
+    @classmethod
+    def tree_unflatten(cls, tag, children):
+        return cls(tag, *children)
+
+
+class Scaled(torch.Tensor):
+    @staticmethod
+    def __new__(cls, codes, scale):
+        return cls._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes"], {"scale": self.scale}
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, context, size, stride):
+        return cls(inner["codes"], context["scale"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        assert func is torch.ops.aten.detach.default, func
+        return cls(args[0].codes, args[0].scale)
+
+
+def classes():
+    return {
+        "enum": Phase.DECAY,
+        "dataclass": Progress(12, bits("loss", 2)),
+        "namedtuple": Pair(1, bits("right", 2)),
+        "registered": argparse.Namespace(lr=0.25),
+        "list": History([3, 4]),
+        "mirrored": Config(width=8),
+        "pytree": Tagged("ema", bits("item", 2)),
+        "subclass": Scaled(bits("codes", 2, 2, dtype=torch.int8), 0.5),
+    }
+
+
+def classes_as_fields():
+    """`classes`, for a reader that has none of them."""
+    return {
+        "enum": ["linear", 2],
+        "dataclass": {"step": 12, "loss": bits("loss", 2)},
+        "namedtuple": {"left": 1, "right": bits("right", 2)},
+        "registered": {"lr": 0.25},
+        "list": [3, 4],
+        "mirrored": {"width": 8},
+        "pytree": {"item": bits("item", 2), "__context__": "ema"},
+        "subclass": {"codes": bits("codes", 2, 2, dtype=torch.int8), "__context__": {"scale": 0.5}},
+    }
+
+
+# "ranks": four gloo ranks, with several blobs each.
+
+
+def shared():
+    """The whole values of what the ranks held in parts, or as replicas."""
+    return {
+        "grid": bits("grid", 37, 130),
+        "empty_cells": bits("empty_cells", 1, 3),
+        "replicated": bits("replicated", 5),
+        "flat": bits("flat", 5, 3),
+        "boxes": bits("boxes", 4, 4),
+    }
+
+
+def own(rank):
+    """What differed by rank. Ranks 0 and 1, and 2 and 3, share a form in ``loader``."""
+    return {
+        "loader": {"seen": bits(f"seen {rank}", 2 + rank // 2), "file": f"part {rank // 2}"},
+        "loss": bits(f"loss {rank}", 3),
+        "tokens": 100 + rank,
+    }
+
+
+def norm(rank):
+    """The state of a ``BatchNorm1d(2)``."""
+    return collections.OrderedDict(
+        weight=bits("weight", 2),
+        bias=bits("bias", 2),
+        running_mean=bits(f"mean {rank}", 2),
+        running_var=bits(f"var {rank}", 2),
+        num_batches_tracked=torch.tensor(9),
+    )
+
+
+def last_stage(rank):
+    """What only ranks 2 and 3 held."""
+    return {"head": bits("head", 3), "stage": {"layers": 6, "position": 10 * rank}}
+
+
+class Meter:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def meter(rank):
+    """The state of a `Meter`, which has a tensor only on the last rank."""
+    return {"total": bits("total", 2)} | ({"worst": bits("worst", 2)} if rank == 3 else {})
+
+
+def seeds(rank):
+    return {"torch": 1, "numpy": 2, "python": 3 + rank}
+
+
+def random_state(rank):
+    """The global generators, after `seeds`."""
+    seed = seeds(rank)
+    _, words, place, *_ = np.random.RandomState(seed["numpy"]).get_state()
+    no_gauss = [0, 0]
+    return {
+        "torch": torch.Generator().manual_seed(seed["torch"]).get_state(),
+        "numpy": torch.tensor([*words.tolist(), place, *no_gauss]),
+        "python": torch.tensor([*random.Random(seed["python"]).getstate()[1], *no_gauss]),
+    }
+
+
+# "run": a Checkpointer's directory, from two ranks, with unchanged leaves stored once.
+
+METRICS = {1: 0.75, 2: 0.5, 3: None, 4: -0.25}
+
+
+def training(step):
+    """A frozen layer and a trained one. Step 3 changed no tensor, and step 4 is self-contained."""
+    n = 2 if step == 3 else step
+    trained = {"head.weight": (2, 6), "head.bias": (2,)}
+    slots = {
+        name: {"step": torch.tensor(float(n))}
+        | {slot: bits(f"{name} {slot} {n}", *shape) for slot in ("exp_avg", "exp_avg_sq")}
+        for name, shape in trained.items()
+    }
+    options = {"lr": 0.125, "betas": (0.5, 0.75), "eps": 1e-8, "weight_decay": 0.01}
+    options |= dict.fromkeys(["amsgrad", "maximize"], False) | {"foreach": None}
+    options |= dict.fromkeys(["capturable", "differentiable"], False) | {"fused": None}
+    options |= {"decoupled_weight_decay": True, "initial_lr": 0.25, "params": list(trained)}
+    return {
+        "model": collections.OrderedDict(
+            {"base.weight": bits("base", 6, 50)}
+            | {name: bits(f"{name} {n}", *shape) for name, shape in trained.items()}
+        ),
+        "optim": {"state": slots, "param_groups": [options]},
+        "sched": {
+            "step_size": 1,
+            "gamma": 0.5,
+            "base_lrs": [0.25],
+            "last_epoch": step,
+            "_step_count": step + 1,
+            "_is_initial": False,
+            "_get_lr_called_within_step": False,
+            "_last_lr": [0.125],
+        },
+        "sampler": np.random.PCG64(step).state,
+        "step": step,
+    }
+
+
+def objects(shard=lambda model: model):
+    """New objects that `training` is the state of."""
+    layers = {"base": torch.nn.Linear(50, 6, bias=False), "head": torch.nn.Linear(6, 2)}
+    model = torch.nn.Sequential(collections.OrderedDict(layers))
+    model.base.requires_grad_(False)
+    shard(model)
+    optimizer = torch.optim.AdamW(model.head.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7)
+    sampler = np.random.default_rng(0)
+    return {"model": model, "optim": optimizer, "sched": scheduler, "sampler": sampler, "step": 0}
+
+
+# "zero": the state of shardstate.zero at stage 2 on two ranks, in the middle of its second step.
+
+BATCHES = [torch.tensor([row]) for row in ([1.0, 2.0], [3.0, 0.0], [1.0, 4.0])]
+"""Each is its own gradient. The first made a step, and the second waits for the third."""
+
+WEIGHTS = [
+    torch.tensor(rows)
+    for rows in ([[1.0, 2.0], [3.0, 4.0]], [[0.5, 1.0], [2.5, 3.0]], [[-0.75, -0.5], [1.25, 1.5]])
+]
+"""After 0, 1 and 2 steps of `sgd`."""
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+
+
+def summed(model, batch):
+    return model(batch).sum()
