@@ -416,10 +416,14 @@ def test_an_edit_inside_loss_fn_is_kept_or_refused(ranks):
     ranks(2, _edits_in_a_step)
 
 
-def _recovers(stage):
+def _recovers(stage, in_backward):
+    def fail(_, inputs):
+        if not in_backward:
+            raise ZeroDivisionError
+        inputs[0].register_hook(lambda _: 1 / 0)
+
     def failing(model, tokens):
-        handle = model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
-        with handle:
+        with model.blocks[1].register_forward_pre_hook(fail):
             return loss_fn(model, tokens)
 
     state, plain = make(stage=stage), make_plain()
@@ -432,8 +436,9 @@ def _recovers(stage):
 
 
 @pytest.mark.parametrize("stage", [1, 3])
-def test_training_goes_on_after_an_exception(stage, ranks):
-    ranks(2, _recovers, stage)
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_training_goes_on_after_an_exception(stage, in_backward, ranks):
+    ranks(2, _recovers, stage, in_backward)
 
 
 def _marks(stage):

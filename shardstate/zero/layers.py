@@ -125,16 +125,31 @@ class Layers:
         for unit in self._units:
             unit.reshard()
 
-    def _refuse_leftovers(self) -> None:
+    def _unreduced(self) -> dict[str, nn.Parameter]:
+        """The parameters that are still gathered, and have a gradient."""
         named = self._units[-1].named_parameters()
-        left = {name: p for name, p in named if p.grad is not None and not is_dtensor(p)}
-        for param in left.values():
-            param.grad = None
-        if left:
+        return {name: p for name, p in named if p.grad is not None and not is_dtensor(p)}
+
+    def _refuse_leftovers(self) -> None:
+        if left := self._unreduced():
             raise UnsupportedError(
                 f"model/{min(left)}: FSDP2 has missed a part of this gradient, as it does when a "
                 "layer runs twice under reentrant checkpointing. Pass use_reentrant=False."
             )
+
+    def _abandon_pass(self) -> None:
+        """Forget a pass that was cut short. This talks to no other rank."""
+        # FSDP2 would keep these, and add the next step's to them.
+        for param in self._unreduced().values():
+            param.grad = None
+        root = self._units[-1]
+        if hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+            return
+        # Torch 2.11 lacks that, but with no gradient left, ending a backward pass does as well.
+        state = root._get_fsdp_state()
+        state._root_post_backward_final_callback()
+        state._state_ctx.iter_forward_root = None
 
     @contextlib.contextmanager
     def reducing(self, pending: Pending) -> Iterator[None]:
@@ -146,9 +161,9 @@ class Layers:
             yield
             self._refuse_leftovers()
         except BaseException:
-            # Older versions of FSDP2 cannot forget a pass that was cut short.
+            # Before its first forward pass, FSDP2 has not made the state that this clears.
             with contextlib.suppress(AttributeError, RuntimeError):
-                self._units[-1].reset_iter_state()
+                self._abandon_pass()
             raise
         finally:
             self._stepping = False
