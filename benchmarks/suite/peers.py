@@ -78,20 +78,28 @@ class Shardstate(Contender):
         return ss.load(folder, select=name)[name]
 
 
+def nested(state):
+    """DCP spends time on each key at the top, where a run has only its model and optimizer."""
+    return {"state": state} if torch.is_tensor(next(iter(state.values()))) else state
+
+
 class DCP(Contender):
     """With its defaults. It syncs its files itself."""
 
+    def __init__(self):
+        self.mode = {"no_dist": world_size() == 1}
+
     def save(self, folder, state):
-        dcp.save(state, checkpoint_id=folder, no_dist=world_size() == 1)
+        dcp.save(nested(state), checkpoint_id=folder, **self.mode)
 
     def save_async(self, folder, state):
-        return dcp.async_save(state, checkpoint_id=folder, no_dist=world_size() == 1).result
+        return dcp.async_save(nested(state), checkpoint_id=folder, **self.mode).result
 
     def reader(self, folder):
         return dcp.FileSystemReader(folder)
 
     def load_into(self, folder, state):
-        dcp.load(state, storage_reader=self.reader(folder), no_dist=world_size() == 1)
+        dcp.load(nested(state), storage_reader=self.reader(folder), **self.mode)
 
     def load(self, folder, like):
         self.load_into(folder, new := {name: torch.empty_like(it) for name, it in like.items()})
@@ -111,13 +119,14 @@ class TunedDCP(DCP):
         writer = dcp.FileSystemWriter(folder, thread_count=threads())
         planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
         with zip_checksums(False):
-            dcp.save(state, storage_writer=writer, planner=planner, no_dist=world_size() == 1)
+            dcp.save(nested(state), storage_writer=writer, planner=planner, **self.mode)
 
     def save_async(self, folder, state):
         writer = dcp.FileSystemWriter(folder, thread_count=threads(), cache_staged_state_dict=True)
         # The writer would pin the cache that it made itself, and that takes a GPU.
-        writer.state_dict_cache = self.staged = self.staged or _create_cpu_state_dict(state)
-        return dcp.async_save(state, storage_writer=writer, no_dist=world_size() == 1).result
+        self.staged = self.staged or _create_cpu_state_dict(nested(state))
+        writer.state_dict_cache = self.staged
+        return dcp.async_save(nested(state), storage_writer=writer, **self.mode).result
 
 
 class SafetensorsDCP(DCP):
@@ -125,13 +134,10 @@ class SafetensorsDCP(DCP):
 
     save_async = None
 
-    def __init__(self):
-        import safetensors  # noqa: F401
-
     def save(self, folder, state):
-        files = {name: 1 + number % threads() for number, name in enumerate(state)}
+        files = {f"state.{name}": 1 + number % threads() for number, name in enumerate(state)}
         writer = dcp.HuggingFaceStorageWriter(str(folder), files, threads(), save_distributed=True)
-        dcp.save(state, storage_writer=writer, no_dist=world_size() == 1)
+        dcp.save(nested(state), storage_writer=writer, **self.mode)
 
     def reader(self, folder):
         return dcp.HuggingFaceStorageReader(str(folder), threads())
