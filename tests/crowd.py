@@ -224,14 +224,16 @@ def sharing(size, parts):
 class Save:
     """``job`` saves at ``path``. The blobs that ``readers`` will need get true trailers."""
 
-    def __init__(self, job, path, readers=()):
+    def __init__(self, job, path, readers=(), replicas="keep"):
         self._job, self.path, size = job, Path(path), job.ranks
+        self._save = functools.partial(ss.save, path, replicas=replicas)
         self.parts = parts = job.parts()
         union = Union(*parts, me=0)
         stored = assign_writers(union.catalog)
-        options = [(pack(["keep", [], False]), np.arange(size))]
+        options = [(pack([replicas, [], False]), np.arange(size))]
         rounds = sharing(size, [*parts, options])
-        rounds += [("decide", it) for it in [_summaries(union)] if it]
+        if replicas != "trust" and (summaries := _summaries(union)):
+            rounds.append(("decide", summaries))
         rounds.append(("decide", [b""] * size))
 
         exact = {size - 1}
@@ -290,12 +292,12 @@ class Save:
         shutil.rmtree(self.path, ignore_errors=True)
         with mock.patch.object(names, "new_save_id", lambda: SAVE_ID):
             tree = self._job.tree(0)
-            first = self.crowd.first(lambda it: ss.save(self.path, tree, group=it), write_blobs)
+            first = self.crowd.first(lambda group: self._save(tree, group=group), write_blobs)
         for blob in self.path.glob(names.blob(SAVE_ID, size - 1, "*")):
             blob.unlink()
         (draft := self.path / names.draft(SAVE_ID)).touch()
         tree = self._job.tree(size - 1)
-        last = self.crowd.last(lambda group: ss.save(self.path, tree, group=group))
+        last = self.crowd.last(lambda group: self._save(tree, group=group))
         draft.unlink()
         return [first, last]
 

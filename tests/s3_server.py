@@ -29,8 +29,8 @@ ENVIRONMENT = {
 """Keeps a client from looking for settings or keys anywhere but in its options."""
 
 
-def options_for(port, **config):
-    options = {"endpoint_url": f"http://{LOOPBACK}:{port}", "key": KEY, "secret": SECRET}
+def options_for(port, host=LOOPBACK, **config):
+    options = {"endpoint_url": f"http://{host}:{port}", "key": KEY, "secret": SECRET}
     return options | {"client_kwargs": {"region_name": "us-east-1"}, "config_kwargs": config}
 
 
@@ -46,9 +46,13 @@ def free_ports(count):
 
 
 class Server:
-    """``weed server`` with one bucket. `stop` and `start` keep its data and its ports."""
+    """``weed server`` with one bucket. `stop` and `start` keep its data and its ports.
 
-    def __init__(self, directory):
+    ``host`` is for a network namespace of the caller's own, where it is the address to listen on.
+    """
+
+    def __init__(self, directory, host=LOOPBACK):
+        self._host = host
         self._directory = directory = Path(directory)
         identity = {
             "name": "tests",
@@ -72,7 +76,7 @@ class Server:
         self._ports = dict(zip(names, free_ports(len(names)), strict=True))
         self.port = self._ports["s3.port"]
         self.https_port = self._ports.get("s3.port.https")
-        self.options = options_for(self.port)
+        self.options = options_for(self.port, host)
         self.process = None
 
     def start(self):
@@ -80,8 +84,8 @@ class Server:
 
         flags = self._ports | {
             "dir": ".",
-            "ip": LOOPBACK,
-            "ip.bind": LOOPBACK,
+            "ip": self._host,
+            "ip.bind": self._host,
             "master.telemetry": "false",
             "master.peers": "none",
             "master.volumeSizeLimitMB": 4096,
@@ -110,7 +114,7 @@ class Server:
         deadline = time.monotonic() + 120
         while True:
             try:
-                socket.create_connection((LOOPBACK, self.port)).close()
+                socket.create_connection((self._host, self.port)).close()
                 with contextlib.suppress(FileExistsError):
                     self.fs.call_s3("create_bucket", Bucket=BUCKET)
                 # Large enough to need a volume, which is the last part to be ready.
