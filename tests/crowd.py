@@ -27,8 +27,8 @@ from shardstate.formats.own import names, write
 from shardstate.formats.own.manifest import DIGEST_BYTES
 from shardstate.live.describe import digest
 from shardstate.live.held import views_of
-from shardstate.live.team import StoreGroup, Team, board, groups, protocol
-from shardstate.live.team.join import DEFAULT_TIMEOUT_SECONDS, _token
+from shardstate.live.team import StoreGroup, Team, board, groups, protocol, tally
+from shardstate.live.team.join import DEFAULT_TIMEOUT_SECONDS
 from shardstate.live.union import Union
 from shardstate.plan.copies import BLOCK_BYTES
 from shardstate.plan.streams import Streams
@@ -212,11 +212,12 @@ def sharing(size, parts):
     tokens, uploads = [[] for _ in range(size)], [[] for _ in range(size)]
     for part in parts:
         for payload, ranks in part:
-            token = _token(payload)
+            token = tally.token_of(payload)
             for rank in ranks.tolist():
                 tokens[rank].append(token)
-            if token is not payload and len(part) > 1:
+            if tally.is_digest(token) and len(part) > 1:
                 uploads[ranks[0]].append(payload)
+    uploads = [sorted(own, key=tally.token_of) for own in uploads]
     rounds = [("share", tokens)] + [("upload", uploads)] * any(uploads)
     return [(step, list(map(msgpack.packb, messages))) for step, messages in rounds]
 

@@ -9,7 +9,7 @@ import torch
 
 import shardstate as ss
 from shardstate import Mesh, P
-from shardstate.live.team import Team
+from shardstate.live.team import tally
 from shardstate.live.union import Union
 from shardstate.plan.writers import assign_writers
 from shardstate.testing import World, assert_equal
@@ -133,7 +133,7 @@ def test_no_step_of_a_pipelines_save_or_load_costs_a_rank_leaves_times_ranks(
     tmp_path, monkeypatch, stages, fsdp
 ):
     # Compression would hide a product.
-    monkeypatch.setattr(sys.modules[Team.__module__], "_MANY_RANKS", math.inf)
+    monkeypatch.setattr(tally, "_MANY_RANKS", math.inf)
     small, large = pipeline_costs(tmp_path, 2, 1, 4), pipeline_costs(tmp_path, stages, fsdp, 32)
     assert (large <= 11 * small).all(), large / np.maximum(small, 1)
 

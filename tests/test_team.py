@@ -181,7 +181,9 @@ def test_values_over_the_store_limit(ranks):
     assert ranks(2, exchange_large_values) == [(True, True)] * 2
 
 
-payloads = st.sampled_from([b"", b"\xc1", b"short", b"a" * 257, b"b" * 257, b"c" * 20_000])
+payloads = st.sampled_from(
+    [b"", b"\0", b"\xc1", b"short", b"short\0\2", b"a" * 257, b"b" * 257, b"c" * 20_000]
+)
 
 
 @given(st.integers(0, 3).flatmap(lambda k: st.lists(st.tuples(*[payloads] * k), min_size=1)))

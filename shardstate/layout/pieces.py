@@ -183,7 +183,7 @@ class Boxes:
         self._index: list[tuple[Ints, Ints, Ints]] | None = None
 
     @staticmethod
-    def held(boxes: Sequence[Any], ranks: Sequence[int], ndim: int) -> Boxes:
+    def held(boxes: Sequence[Any] | Ints, ranks: Sequence[int], ndim: int) -> Boxes:
         """The layout in which ``ranks[i]`` holds ``boxes[i]``. Ranks with one box are replicas."""
         corners = np.array(boxes, np.int64).reshape(len(ranks), 2 * ndim)
         rows = np.column_stack([corners, np.array(ranks, np.int64)])

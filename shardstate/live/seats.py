@@ -8,6 +8,7 @@ short. Patterns may be long, but a rank shares its own with most others, or hold
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -94,7 +95,8 @@ class Seats:
             for rank, own in self._boxes(shape, holding):
                 corners += own
                 ranks += [rank] * len(own)
-        return Boxes.held(corners, ranks, len(shape)).simplest(shape)
+        flat = np.fromiter(itertools.chain.from_iterable(corners), np.int64)
+        return Boxes.held(flat, ranks, len(shape)).simplest(shape)
 
     def _find_owners(self, shardings: tuple[tuple[bytes, int], ...], count: int) -> Owners:
         """The ranks that hold each shard. So ranks on different meshes can be replicas."""

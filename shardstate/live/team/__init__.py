@@ -4,6 +4,7 @@ Ranks talk only through their group's key-value store, never through collectives
 on any backend and from any thread. From the top down:
 
 * ``join``: the interface.
+* ``tally``: the messages of ``Team.share``.
 * ``call``: the thread that talks to the store, so that the caller never blocks on it.
 * ``protocol``: what rank 0 and the other ranks say to each other.
 * ``watch``, ``failure``: who has fallen silent, and what the others raise.

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import numbers
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeAlias
 
 import msgpack
 import numpy as np
@@ -18,17 +14,11 @@ from shardstate.engine.progress import CancelledError, Progress
 from shardstate.errors import InvalidError, MismatchError, UnsupportedError
 from shardstate.live.team.call import Call
 from shardstate.live.team.groups import Group, chosen, resolve
+from shardstate.live.team.tally import count, inflate, is_digest, relay, tallies_in, token_of
 from shardstate.plan.copies import Ints
 from shardstate.text import brief
 
 DEFAULT_TIMEOUT_SECONDS = 600.0
-
-_SHORT_BYTES = 256
-_MANY_RANKS = 64
-"""With fewer, compressing an answer would take longer than sending it."""
-
-_Token: TypeAlias = bytes | tuple[str, int]
-"""Stands for a payload: a short one itself, or the digest and size of a long one."""
 
 
 class Team:
@@ -63,27 +53,24 @@ class Team:
         """
         if self._call is None:
             return [[(payload, np.zeros(1, np.int64))] for payload in payloads]
-        tokens = [_token(payload) for payload in payloads]
-        answer = self._call.decide("share", msgpack.packb(tokens), _tally)
-        tallies = [(distinct, _holders(steps, self.size)) for distinct, steps in _inflate(answer)]
+        tokens = list(map(token_of, payloads))
+        answer = self._call.decide("share", msgpack.packb(tokens), count)
+        tallies = tallies_in(answer, self.size)
         values = dict(zip(tokens, payloads, strict=True))
 
         # A long value that not every rank has comes from the first rank that has it.
         uploads = [
             (ranks[0], token)
-            for distinct, holders in tallies
-            for token, ranks in zip(distinct, holders, strict=True)
-            if isinstance(token, tuple) and len(distinct) > 1
+            for distinct in tallies
+            for token, ranks in distinct
+            if len(distinct) > 1 and is_digest(token)
         ]
         if uploads:
+            uploads.sort()
             own = msgpack.packb([values[token] for rank, token in uploads if rank == self.rank])
-            in_order = (token for _, token in sorted(uploads, key=lambda upload: upload[0]))
-            answer = self._call.decide("upload", own, _relay)
-            values.update(zip(in_order, _inflate(answer), strict=True))
-        return [
-            [(values.get(token, token), ranks) for token, ranks in zip(*tally, strict=True)]
-            for tally in tallies
-        ]
+            relayed = inflate(self._call.decide("upload", own, relay))
+            values.update(zip((token for _, token in uploads), relayed, strict=True))
+        return [[(values.get(token, token[:-1]), ranks) for token, ranks in it] for it in tallies]
 
     def require_same(self, **options: object) -> None:
         """Raise on every rank unless each of the options prints alike on all."""
@@ -146,48 +133,3 @@ def timeout_seconds(timeout: object, option: str = "timeout") -> float:
     if not seconds > 0:
         raise InvalidError(f"{option} must be positive, not {timeout!r}")
     return seconds
-
-
-def _token(payload: bytes) -> _Token:
-    if len(payload) <= _SHORT_BYTES:
-        return payload
-    return hashlib.sha256(payload).hexdigest(), len(payload)
-
-
-def _tally(messages: list[bytes]) -> bytes:
-    """Group the ranks by the token that they sent, for each payload."""
-    rows = [msgpack.unpackb(message, use_list=False) for message in messages]
-    if len(counts := {len(row) for row in rows}) > 1:
-        raise MismatchError(f"ranks shared different numbers of payloads: {sorted(counts)}")
-    tallies = []
-    for tokens in zip(*rows, strict=True):
-        distinct: dict[_Token, int] = {}
-        column = [distinct.setdefault(token, len(distinct)) for token in tokens]
-        # The usual answer, that all ranks agree, does not grow with the group. Where ranks lie on
-        # a mesh, the steps from one rank's number to the next repeat, and so compress.
-        steps = np.diff(column).astype("<i4").tobytes() if len(distinct) > 1 else None
-        tallies.append((list(distinct), steps))
-    return _deflate(tallies, len(messages))
-
-
-def _holders(steps: bytes | None, size: int) -> list[Ints]:
-    """The ranks that gave each distinct value."""
-    if steps is None:
-        return [np.arange(size, dtype=np.int64)]
-    column = np.append(0, np.cumsum(np.frombuffer(steps, "<i4")))
-    ranks, ends = np.argsort(column, kind="stable"), np.cumsum(np.bincount(column)).tolist()
-    return [ranks[begin:end] for begin, end in itertools.pairwise([0, *ends])]
-
-
-def _relay(messages: list[bytes]) -> bytes:
-    values = [value for message in messages for value in msgpack.unpackb(message)]
-    return _deflate(values, len(messages))
-
-
-def _deflate(answer: object, size: int) -> bytes:
-    """The store sends an answer to every rank, and what differs by rank differs little."""
-    return zlib.compress(msgpack.packb(answer), 6 if size >= _MANY_RANKS else 0)
-
-
-def _inflate(answer: bytes) -> Any:
-    return msgpack.unpackb(zlib.decompress(answer), use_list=False)
