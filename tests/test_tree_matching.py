@@ -5,6 +5,7 @@ import copy
 import cProfile
 import dataclasses
 import gc
+import warnings
 from typing import Any, NamedTuple
 
 import pytest
@@ -274,3 +275,41 @@ def test_the_work_for_a_leaf_does_not_grow_with_the_tree(tmp_path):
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(3000) < 11 * calls(300)
+
+
+def overlapping_views(w):
+    return {"w": w, "transposed": w.T, "row": w[1], "last": torch.zeros(1)}
+
+
+def test_targets_that_overlap_load_if_their_stored_values_agree(into):
+    saved = overlapping_views(torch.arange(6.0).view(2, 3))
+    assert_equal(into(saved, overlapping_views(torch.zeros(2, 3))), saved)
+    assert into(saved, overlapping_views(torch.zeros(2, 3).half()), cast=True)["row"][2] == 5
+
+
+def test_targets_that_overlap_do_not_overwrite_each_other_in_silence(into):
+    w = torch.zeros(2, 3)
+    with pytest.raises(ValueError, match=r"^(w|row|w, row): overwritten by another.*undefined"):
+        into({"w": torch.ones(2, 3), "row": t(1, 2, 1)}, {"w": w, "row": w[1]})
+
+
+def test_columns_of_one_tensor_are_targets_of_their_own(into):
+    w = torch.zeros(2, 2)
+    into({"q": t(1, 2), "k": t(3, 4)}, {"q": w[:, 0], "k": w[:, 1]})
+    assert w.tolist() == [[1, 3], [2, 4]]
+
+
+def test_a_name_that_is_not_stored_takes_the_value_of_one_that_the_target_ties_it_to(into):
+    w = t(0)
+    assert_equal(into({"a": t(1)}, {"a": w, "b": w}), {"a": t(1), "b": t(1)})
+    with pytest.raises(ss.MismatchError, match="b: in the target, but not in the checkpoint"):
+        into({"a": t(1)}, {"a": w, "b": t(0)})
+
+
+@pytest.mark.parametrize("kind", ["nested", "mkldnn"])
+def test_a_target_that_is_not_dense_is_refused_by_path(into, kind):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        odd = torch.nested.nested_tensor([t(1)]) if kind == "nested" else t(1).to_mkldnn()
+    with pytest.raises(TypeError, match="odd: cannot store a nested, MKL-DNN"):
+        into({"w": t(1), "odd": t(1)}, {"w": t(0), "odd": odd})

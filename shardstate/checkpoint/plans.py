@@ -17,8 +17,9 @@ from shardstate.layout.piece import Window
 from shardstate.layout.pieces import Boxes, Grid, Layout, Owners
 from shardstate.layout.sharding import Sharding
 from shardstate.live import scan, templates
+from shardstate.live.dtensors import window_of
 from shardstate.live.fit.report import Report
-from shardstate.live.held import ARRAYS, Ties, dtype_name, hold, numpy_form, window_of
+from shardstate.live.held import ARRAYS, Ties, dtype_name, hold, numpy_form
 from shardstate.plan.catalog import Catalog, Form
 from shardstate.plan.coverage import flaw
 from shardstate.plan.streams import Streams, merge_reads

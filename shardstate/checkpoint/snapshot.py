@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 from shardstate import engine
-from shardstate.checkpoint.capture import Capture, Source
+from shardstate.checkpoint.capture import Capture
 from shardstate.engine.windows import HOST, scratch
 from shardstate.errors import InvalidError
 from shardstate.layout.piece import Piece
 from shardstate.layout.pieces import Grid, Owners
-from shardstate.live.describe import Role
+from shardstate.live.describe import Role, Source
 from shardstate.live.dtensors import Shard
 from shardstate.live.held import PLAIN, WHOLE, Held, dtype_name
 from shardstate.plan.catalog import Catalog, Form

@@ -13,6 +13,8 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ import torch
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.box import Shape
 from shardstate.layout.piece import Piece
-from shardstate.live.held import ARRAYS, PLAIN, WHOLE, Held, Ties, hold
+from shardstate.live.held import ARRAYS, WHOLE, Held, Ties, hold
 from shardstate.live.objects.base import Stateful
 from shardstate.live.objects.rng import RNGState
 from shardstate.live.scan import Scan
@@ -29,7 +31,7 @@ from shardstate.live.seats import Scheme, Seat
 from shardstate.tree import edit, registry, structure, values
 from shardstate.tree.globs import Selector
 from shardstate.tree.nodes import CONTEXT, MAPPINGS, MAX_DEPTH, SEQUENCES, Node, loose_attributes
-from shardstate.tree.paths import Keys, bad_keys, print_key, show
+from shardstate.tree.paths import Keys, are_strings, bad_keys, print_key, show
 from shardstate.tree.per_rank import PerRank
 from shardstate.tree.structure import ByRank, Hole, Value
 
@@ -65,11 +67,35 @@ class Section:
     """The Pieces that hold nothing."""
 
 
+@dataclass(slots=True)
+class Source:
+    """An array leaf of the caller's tree, which alone has the version counter that edits bump.
+
+    A DTensor's local tensor, for one, has a counter of its own that stands still.
+    """
+
+    leaf: Any
+    path: Keys
+    role: int
+    held: int | None
+    """Its number. None for a composite, whose inner tensors are listed too."""
+
+
 class Description:
     """Arrays of the private part have the numbers -1, -2, ... in ``tree`` and ``holes``."""
 
-    def __init__(self, scan: Scan, select: Selector | None = None, *, holes: bool = True) -> None:
-        self._scan, self._select, self._make_holes = scan, select, holes
+    def __init__(
+        self,
+        scan: Scan,
+        select: Selector | None = None,
+        *,
+        holes: bool = True,
+        sources: list[Source] | None = None,
+    ) -> None:
+        """Adds each leaf that it describes to ``sources``, if that is given."""
+        self._scan, self._select, self._make_holes, self._sources = scan, select, holes, sources
+        self.shares_values = False
+        """Whether it holds a value of the caller's that is not encoded yet: a ``_metadata``."""
         self._common, self._private = Section(), Section()
         self._holes: list[bytes | int] = []
         """For each hole, its packed value or its number among the declared ones."""
@@ -83,6 +109,11 @@ class Description:
     def helds(self) -> list[Held]:
         return self._common.helds
 
+    @property
+    def all_helds(self) -> list[Held]:
+        """By their numbers, negative ones included."""
+        return [*self._common.helds, *reversed(self._private.helds)]
+
     def held(self, number: int) -> Held:
         return self._common.helds[number] if number >= 0 else self._private.helds[~number]
 
@@ -91,12 +122,17 @@ class Description:
         seat = Seat()
 
         def kinds(section: Section) -> list[Any]:
-            numbers: dict[tuple[Any, ...], int] = {}
-            kind_of: list[int] = []
-            for held, role in zip(section.helds, section.roles, strict=True):
-                scheme = None if held.boxes is WHOLE else seat.add(len(kind_of), held)
-                kind = held.shape, held.dtype, held.numpy, role, scheme
-                kind_of.append(numbers.setdefault(kind, len(numbers)))
+            numbers: dict[tuple[Any, ...], int] = defaultdict(itertools.count().__next__)
+            kind_of = [
+                numbers[
+                    held.shape,
+                    held.dtype,
+                    held.numpy,
+                    role,
+                    None if held.boxes is WHOLE else seat.add(at, held),
+                ]
+                for at, (held, role) in enumerate(zip(section.helds, section.roles, strict=True))
+            ]
             return [list(numbers), kind_of]
 
         common = values.pack([structure.encode(self.tree), *kinds(self._common)])
@@ -109,7 +145,11 @@ class Description:
         """The structure of a scanned subtree, or None if ``select`` leaves it all out."""
         cls = type(scanned)
         if cls is Node and not structure.is_atom(scanned):
-            if self._whole_values or not _is_one_value(scanned, path):
+            if (
+                self._whole_values
+                or scanned.kind not in SEQUENCES
+                or not _is_one_value(scanned, path)
+            ):
                 return self._node(scanned, path, role)
             return self._hole(scanned, path, declared=False)
         if isinstance(scanned, Stateful):
@@ -136,25 +176,26 @@ class Description:
             raise UnsupportedError(
                 f"{show(path)}: this pytree node gives two children the same key."
             )
-        whole_values = self._whole_values
+        whole_values, is_custom = self._whole_values, node.kind == "custom"
         # The names in an optimizer's group say which group it is, so they are structure.
         self._whole_values |= _is_group_params(path)
         roles = getattr(node.source, "_roles", {}) if node.kind == "ordereddict" else {}
+        if "metadata" in node.attrs and not hasattr(node.source, "_roles"):
+            self.shares_values = True
         children = []
         for key, child in zip(node.keys, node.children, strict=True):
             own = _ROLES[roles[key]] if key in roles else role
-            if type(child) in PLAIN and not self._select:
+            if not self._select and isinstance(child, ARRAYS):
                 children.append(self._array(child, (*path, key), own))
-            elif node.kind == "custom" and key == CONTEXT:
+            elif is_custom and key == CONTEXT:
                 children.append(self._context(node, child, (*path, key)))
             else:
                 children.append(self._visit(child, (*path, key), own))
         self._whole_values = whole_values
-        if node.kind == "custom" and children[-1:] == [None] and node.keys[-1] == CONTEXT:
+        if is_custom and children[-1:] == [None] and node.keys[-1] == CONTEXT:
             node = Node(node.kind, node.keys[:-1], children := children[:-1], node.attrs)
         kept = edit.keep(node, children) if self._select else node.with_children(children)
-        usual = type(node.source) is dict and set(map(type, node.keys)) <= {str}
-        if kept is not None and not usual:
+        if kept is not None and not (type(node.source) is dict and are_strings(node.keys)):
             _check_node(kept, node, path)
         return kept
 
@@ -173,6 +214,8 @@ class Description:
 
     def _atom(self, node: Node, path: Keys, role: Role) -> Node | None:
         """An empty container or a composite tensor: ``select`` does not look inside."""
+        if self._sources is not None and isinstance(node.source, torch.Tensor):
+            self._sources.append(Source(node.source, path, role, None))
         select, self._select = self._select, None
         is_parameter = isinstance(node.source, torch.nn.Parameter)
         described = self._node(node, path, Role.MUST_AGREE if is_parameter else role)
@@ -203,31 +246,34 @@ class Description:
 
     def _array(self, leaf: Any, path: Keys, role: int) -> int:
         held, section = hold(leaf, path, self._scan.shardings), self._section
-        if type(leaf) is not torch.Tensor and (
-            held.boxes is not WHOLE or isinstance(leaf, torch.nn.Parameter)
-        ):
-            role = Role.MUST_AGREE
-            if held.boxes is not WHOLE and section is self._private:
-                raise UnsupportedError(
-                    f"{show(path)}: a leaf cannot be both sharded and PerRank. Move it out of the "
-                    "PerRank, or put its local tensor there."
-                )
+        if held.boxes is not WHOLE and section is self._private:
+            raise UnsupportedError(
+                f"{show(path)}: a leaf cannot be both sharded and PerRank. Move it out of the "
+                "PerRank, or put its local tensor there."
+            )
         for tensor in held.tensors:
             if tensor.is_meta or (not tensor.untyped_storage().nbytes() and tensor.numel()):
                 raise InvalidError(
                     f"{show(path)}: this tensor has no data: it is on the meta device, or its "
                     "storage was freed. Materialise it, or leave it out with select=."
                 )
-        number = section.ties.first(held, len(section.helds))
+        must_agree = held.boxes is not WHOLE or (
+            type(leaf) is not torch.Tensor and isinstance(leaf, torch.nn.Parameter)
+        )
+        own, count = Role.MUST_AGREE if must_agree else role, len(section.helds)
+        number = section.ties.first(held, count)
         if not held.boxes and isinstance(leaf, Piece):
             # One ZeRO partition serves many leaves, and most have no element in it to differ by.
-            number = section.idle.setdefault((number, leaf._window), len(section.helds))
-        if number == len(section.helds):
+            number = section.idle.setdefault((number, leaf._window), count)
+        if number == count:
             section.helds.append(held)
-            section.roles.append(role)
-        elif role > section.roles[number]:
-            section.roles[number] = role
-        return number if section is self._common else ~number
+            section.roles.append(own)
+        elif own > section.roles[number]:
+            section.roles[number] = own
+        number = number if section is self._common else ~number
+        if self._sources is not None:
+            self._sources.append(Source(leaf, path, role, number))
+        return number
 
 
 def digest(data: bytes) -> bytes:

@@ -8,15 +8,19 @@ import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.box import Shape, dense_strides
 from shardstate.layout.mesh import Mesh, as_mesh
-from shardstate.layout.sharding import Sharding, Split
+from shardstate.layout.piece import Window
+from shardstate.layout.sharding import Sharding, Split, window
 from shardstate.tree.paths import Keys, show
+
+OUTSIDE = Window((0,), (), ())
+"""What a rank holds that is not in the mesh."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,22 +45,49 @@ def is_sharded_tensor(obj: Any) -> bool:
     return module is not None and isinstance(obj, module.ShardedTensor)
 
 
+class Placed(NamedTuple):
+    """How a DTensor lies on its mesh, and what this rank holds of it."""
+
+    shape: Shape
+    sharding: Sharding
+    rank: int
+    shard: int | None
+    window: Window
+
+
 class Shardings:
     """Takes DTensors apart. A model has few distinct placements, so each is worked out once."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], tuple[Sharding, int]] = {}
+        self._meshes: dict[int, Mesh] = {}
+        self._shardings: dict[tuple[Any, ...], Sharding] = {}
+        self._placed: dict[tuple[Any, ...], Placed] = {}
+
+    def place(self, tensor: Any, path: Keys) -> Placed:
+        spec = tensor._spec
+        key = id(spec.mesh), spec.placements, getattr(spec, "shard_order", None) or ()
+        if (placed := self._placed.get((key, shape := tensor.shape))) is None:
+            if (sharding := self._shardings.get((key, len(shape)))) is None:
+                sharding = self._sharding(spec.mesh, *key[1:], len(shape), path)
+                self._shardings[key, len(shape)] = sharding
+            shard = sharding.shard_of(rank := spec.mesh.get_rank())
+            own = window_of(tuple(shape), sharding, shard)
+            placed = self._placed[key, shape] = Placed(tuple(shape), sharding, rank, shard, own)
+        return placed
 
     def shard(self, tensor: Any, path: Keys) -> Shard:
-        mesh, order = tensor.device_mesh, getattr(tensor._spec, "shard_order", None) or ()
-        key = (id(mesh), tensor.placements, tensor.ndim, order)
-        if key not in self._known:
-            ours = as_mesh(mesh)
-            splits = _splits(tensor.placements, ours.ranks.shape, tensor.ndim, order, path)
-            sharding = Sharding(ours, splits)
-            check_rank_order(sharding, f"{show(path)}: ")
-            self._known[key] = sharding, mesh.get_rank()
-        return Shard(settled(tensor._local_tensor), tuple(tensor.shape), *self._known[key])
+        return Shard(settled(tensor._local_tensor), *self.place(tensor, path)[:3])
+
+    def _sharding(self, mesh: Any, placed: Any, order: Any, ndim: int, path: Keys) -> Sharding:
+        if (ours := self._meshes.get(id(mesh))) is None:
+            ours = self._meshes[id(mesh)] = as_mesh(mesh)
+        sharding = Sharding(ours, _splits(placed, ours.ranks.shape, ndim, order, path))
+        check_rank_order(sharding, f"{show(path)}: ")
+        return sharding
+
+
+def window_of(shape: Shape, sharding: Sharding, shard: int | None) -> Window:
+    return OUTSIDE if shard is None else window(shape, sharding.cuts, shard)
 
 
 def check_rank_order(sharding: Sharding, prefix: str = "") -> None:

@@ -11,13 +11,20 @@ import numpy as np
 import torch
 
 from shardstate.errors import InvalidError, UnsupportedError
-from shardstate.layout import sharding as shardings
 from shardstate.layout.abstract import Abstract
 from shardstate.layout.box import Box, Shape
 from shardstate.layout.dtypes import ITEMSIZE, MAX_DIMS, numpy_as_stored
 from shardstate.layout.piece import Piece, Window
 from shardstate.layout.sharding import Sharding
-from shardstate.live.dtensors import Shard, Shardings, is_dtensor, is_sharded_tensor
+from shardstate.live.dtensors import (
+    OUTSIDE,
+    Shard,
+    Shardings,
+    is_dtensor,
+    is_sharded_tensor,
+    settled,
+    window_of,
+)
 from shardstate.plan.transfers import Views
 from shardstate.tree import values
 from shardstate.tree.paths import Keys, show
@@ -29,7 +36,6 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in ITEMSIZE if hasattr(torch, name)}
 WHOLE = (None,)
-_OUTSIDE = Window((0,), (), ())
 
 
 @dataclass(slots=True, eq=False)
@@ -54,9 +60,11 @@ def views_of(held: Iterable[tuple[int, int | None, Held]]) -> tuple[Views, list[
     """The planner's views, and the engine's buffers, for (array, row, what is held of it)."""
     views, tensors = Views(), []
     for array, row, own in held:
-        if own.boxes is WHOLE and row is None:
-            views.add(array, None, own.local.stride())
-            tensors.append(own.local)
+        if row is None and len(own.tensors) == 1:
+            views.arrays.append(array)
+            views.boxes += own.boxes
+            views.strides.append(own.tensors[0].stride())
+            tensors += own.tensors
             continue
         for box, tensor in zip(own.boxes, own.tensors, strict=True):
             box = box if box or row is None else Box.whole(own.shape)
@@ -70,19 +78,17 @@ def hold(leaf: Any, path: Keys, known: Shardings) -> Held:
     if type(leaf) in PLAIN:
         dtype = _checked(leaf, path)
         return Held(tuple(leaf.shape), dtype, WHOLE, (leaf,), leaf)
+    if is_dtensor(leaf):
+        shape, sharding, _, shard, window = known.place(leaf, path)
+        return _hold_window(settled(leaf._local_tensor), shape, window, path, sharding, shard)
     if isinstance(leaf, np.ndarray):
         return _hold_numpy(leaf, path)
     if isinstance(leaf, Piece):
         return _hold_window(leaf.local, leaf.shape, leaf._window, path)
-    if is_dtensor(leaf):
-        leaf = known.shard(leaf, path)
     if isinstance(leaf, Shard):
         shard = leaf.sharding.shard_of(leaf.rank)
-        held = _hold_window(
-            leaf.local, leaf.shape, window_of(leaf.shape, leaf.sharding, shard), path
-        )
-        held.sharding, held.shard = leaf.sharding, shard
-        return held
+        window = window_of(leaf.shape, leaf.sharding, shard)
+        return _hold_window(leaf.local, leaf.shape, window, path, leaf.sharding, shard)
     if is_sharded_tensor(leaf):
         parts = leaf.local_shards()
         tensors = [_bare(part.tensor, path) for part in parts]
@@ -94,10 +100,6 @@ def hold(leaf: Any, path: Keys, known: Shardings) -> Held:
             f"{show(path)}: an Abstract has no data. It can be a template: load(path, like=...)."
         )
     return hold(_bare(leaf, path), path, known)
-
-
-def window_of(shape: Shape, sharding: Sharding, shard: int | None) -> Window:
-    return _OUTSIDE if shard is None else shardings.window(shape, sharding.cuts, shard)
 
 
 def _bare(tensor: torch.Tensor, path: Keys) -> torch.Tensor:
@@ -138,18 +140,25 @@ def _checked(tensor: torch.Tensor, path: Keys) -> str:
     return _DTYPE_NAMES.get(tensor.dtype) or dtype_name(tensor.dtype, path)
 
 
-def _hold_window(local: torch.Tensor, shape: Shape, window: Window, path: Keys) -> Held:
+def _hold_window(
+    local: torch.Tensor,
+    shape: Shape,
+    window: Window,
+    path: Keys,
+    sharding: Sharding | None = None,
+    shard: int | None = None,
+) -> Held:
     bare = _bare(local, path)
     dtype = _checked(bare, path)
     # Torch gives an empty shard any empty shape, and a rank outside the mesh any tensor.
-    outside = window is _OUTSIDE
+    outside = window is OUTSIDE
     if bare.shape != window.local_shape and not outside and (bare.numel() or window.boxes):
         raise InvalidError(
             f"{show(path)}: the local tensor has shape {tuple(bare.shape)}, but this rank's part "
             f"of {shape} is {window.local_shape}. For an uneven DTensor, pass shape= and stride= "
             "to from_local; for other cuts than torch.chunk's, use a Piece."
         )
-    return Held(shape, dtype, window.boxes, window.views(bare), bare)
+    return Held(shape, dtype, window.boxes, window.views(bare), bare, None, sharding, shard)
 
 
 def numpy_form(dtype: np.dtype[Any], shape: Shape, path: Keys) -> tuple[Shape, str, str]:

@@ -15,8 +15,8 @@ from shardstate.layout.box import Box
 from shardstate.layout.piece import Piece, Window
 from shardstate.layout.sharding import Sharding
 from shardstate.live import dtensors
-from shardstate.live.dtensors import Shard, is_dtensor, is_sharded_tensor
-from shardstate.live.held import PLAIN, WHOLE, Held, window_of
+from shardstate.live.dtensors import Shard, is_dtensor, is_sharded_tensor, window_of
+from shardstate.live.held import PLAIN, WHOLE, Held
 from shardstate.tree.paths import Keys, show
 
 CPU = torch.device("cpu")

@@ -14,6 +14,7 @@ from shardstate.layout.dtypes import ITEMSIZE, MAX_DIMS, numpy_as_stored, torch_
 from shardstate.layout.pieces import Layout
 from shardstate.plan.catalog import Catalog, Form
 from shardstate.plan.copies import BLOCK_BYTES, Ints
+from shardstate.text import brief, printed
 from shardstate.tree import structure, values
 from shardstate.tree.paths import KeyPath, PathDict, listing, show
 from shardstate.tree.structure import ByRank, Value
@@ -124,17 +125,8 @@ class Leaf:
         notes = [f"per rank ({self.per_rank})"] if self.per_rank else []
         notes += [f"tied to {self.tied_to}"] if self.tied_to else []
         if self.shape is None:
-            return ", ".join([_brief(self.value), *notes])
+            return ", ".join([brief(printed(self.value)), *notes])
         return ", ".join([f"{self.dtype_name}{list(self.shape)}", *(notes or [str(self._layout)])])
-
-
-def _brief(value: Any) -> str:
-    try:
-        text = repr(value)
-    except (ArithmeticError, RuntimeError, SystemError, ValueError):
-        # Python refuses to print an int of thousands of digits, and numpy some dates and texts.
-        return f"<{type(value).__name__}>"
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 @dataclass(frozen=True, eq=False)

@@ -111,15 +111,24 @@ class Arrays:
         self.fills.held.append((ref, held))
         return new
 
-    def fit(self, target: Any, ref: Ref, path: Keys, in_place: bool, tie: bool = True) -> Any:
+    def fit(
+        self,
+        target: Any,
+        ref: Ref,
+        path: Keys,
+        in_place: bool,
+        tie: bool = True,
+        held: Held | None = None,
+    ) -> Any:
         """Plan to fill ``target``, or a new leaf like it. Returns what takes its place.
 
-        Without ``tie``, it does not matter which other targets are the same tensor.
+        Without ``tie``, it does not matter which other targets are the same tensor. ``held`` is
+        what `hold` gives for it, if the caller has that.
         """
         if in_place and type(target) in PLAIN and type(ref) is int:
             self.waiting.add(target, ref, path)
             return target
-        return self._fit(target, ref, path, in_place, tie)
+        return self._fit(target, ref, path, in_place, tie, held)
 
     def check_forms(self) -> None:
         """Bring ``refused`` and ``cast_from`` up to date."""
@@ -154,14 +163,16 @@ class Arrays:
 
     def _fit_each(self, unusual: Unusual) -> None:
         for target, array, path in unusual:
-            self._fit(target, array, path, in_place=True, tie=True)
+            self._fit(target, array, path, in_place=True, tie=True, held=None)
 
-    def _fit(self, target: Any, ref: Ref, path: Keys, in_place: bool, tie: bool) -> Any:
+    def _fit(
+        self, target: Any, ref: Ref, path: Keys, in_place: bool, tie: bool, held: Held | None
+    ) -> Any:
         new = None
         if type(target) is Abstract:
             new = templates.realize(target, self._options.device, templates.global_rank(), path)
             in_place = False
-        held = hold(target if new is None else new, path, self._shardings)
+        held = held or hold(target if new is None else new, path, self._shardings)
         stored = self._stored[ref] if type(ref) is int else self.stored(ref)
         if stored != (held.shape, held.dtype, held.numpy):
             if not self._may_differ(stored, held, path):

@@ -14,11 +14,12 @@ from shardstate.layout.box import Shape
 from shardstate.layout.piece import Piece
 from shardstate.layout.sharding import Sharding
 from shardstate.live import dtensors, scan, templates
+from shardstate.live.dtensors import window_of
 from shardstate.live.fit import fresh
 from shardstate.live.fit.arrays import Equal
 from shardstate.live.fit.base import NOTHING, Later, Row, Scope, finish
 from shardstate.live.fit.ranks import Ask
-from shardstate.live.held import ARRAYS, window_of
+from shardstate.live.held import ARRAYS, Held
 from shardstate.live.objects.optimizers import OptimizerState
 from shardstate.tree import structure, values
 from shardstate.tree.nodes import COMPOSITES, MAPPINGS, SEQUENCES, Node
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 
 
 _NOT_OPTIONS = ("params", "param_names")
+_STORED_BY_POSITION = (
+    "the checkpoint has no names for this optimizer's parameters, so they are matched by position. "
+    "That is right only if the optimizer lists them in the order that they were saved in."
+)
 _REGROUPED = (
     "these groups are not in their saved order. Their options have followed the parameters, but "
     "a scheduler keeps its own values by position. If you load one, keep the groups as they were."
@@ -48,6 +53,7 @@ class _Optimizer:
     def __init__(self, fit: Fit, target: OptimizerState, path: Keys, scope: Scope) -> None:
         self._fit, self._target, self._path, self._scope = fit, target, path, scope
         self._report, self._arrays = fit.report, fit.arrays
+        self._helds: dict[int, Held] = {}
         cls = type(target.keeper)
         self._is_torchs = cls.__module__.startswith("torch.optim.")
         # LBFGS keeps vectors over all parameters, end to end.
@@ -63,7 +69,8 @@ class _Optimizer:
         ours, theirs = _items(target.child), _items(stored)
         unchanged = Later(lambda: NOTHING if self._scope.fill else target.child.source)
         if not theirs.keys() & {"state", "param_groups"}:
-            self._report.problem(path, "an optimizer in the target, but not in the checkpoint")
+            what = "an optimizer in the target, but what is stored has no state or param_groups"
+            self._report.problem(path, what)
             return unchanged
         state = self._open(theirs.pop("state", None), (*path, "state"))
         listed = self._open(theirs.pop("param_groups", None), (*path, "param_groups"))
@@ -154,7 +161,8 @@ class _Optimizer:
                 if set(names) <= set(theirs) and len(set(names)) == len(set(ours)):
                     return list(names)
             return ours
-        self._report.note(self._path, scan.BY_POSITION)
+        is_named = set(map(type, ours)) == {str}
+        self._report.note(self._path, _STORED_BY_POSITION if is_named else scan.BY_POSITION)
         if set(ours) == set(theirs) or not group_of:
             return ours
         sizes = [len(group["params"]) for group in self._target.obj.param_groups]
@@ -244,7 +252,9 @@ class _Optimizer:
 
     def _slot(self, old: Any, ref: Any, param: Any, path: Keys) -> Any:
         arrays, stored = self._arrays, self._arrays.stored(ref)
-        held, dtype = arrays.hold(param, path), getattr(torch, stored.dtype)
+        if (held := self._helds.get(id(param))) is None:
+            held = self._helds[id(param)] = arrays.hold(param, path)
+        dtype = getattr(torch, stored.dtype)
         counter = path[-1] == "step" or stored.numpy is not None
         is_piece = isinstance(param, Piece)
         follows = not counter and (
@@ -264,7 +274,7 @@ class _Optimizer:
             has = arrays.hold(old, path)
             same = (has.shape, has.dtype, has.numpy) == stored
             if same and has.local.dtype == dtype and not has.local.is_meta:
-                return arrays.fit(old, ref, path, in_place=True)
+                return arrays.fit(old, ref, path, in_place=True, held=has)
         if not follows:
             return arrays.fresh(ref, templates.CPU if counter else self._device(param))
         return arrays.like(_narrowed(param, held, stored.shape), ref, path, dtype)

@@ -14,8 +14,8 @@ from shardstate.layout.mesh import Mesh
 from shardstate.layout.piece import Window
 from shardstate.layout.sharding import Sharding
 from shardstate.live import dtensors
-from shardstate.live.dtensors import Shard
-from shardstate.live.held import Held, window_of
+from shardstate.live.dtensors import Shard, window_of
+from shardstate.live.held import Held
 from shardstate.live.move import meshes
 from shardstate.live.move.survey import Kind, shard_to_be
 from shardstate.live.move.wire import Wire

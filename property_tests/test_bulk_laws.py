@@ -1,0 +1,115 @@
+"""What is done in bulk, or skipped, for speed gives what the general code gives."""
+
+import tempfile
+import warnings
+from unittest import mock
+
+import msgpack
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardstate as ss
+from shardstate.formats.own.decode import read_manifest
+from shardstate.live.fit import containers, waiting
+from shardstate.storage import open_folder
+from shardstate.testing.tree_strategies import trees
+from shardstate.tree import edit, structure
+from shardstate.tree.flat import map_leaves
+from shardstate.tree.globs import Selector
+
+
+def freed(_):
+    tensor = torch.zeros(3, 2)[1:]
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+# Each makes a target for a stored float32[2, 2], perhaps out of memory that others use too.
+TARGETS = {
+    "plain": lambda _: torch.zeros(2, 2),
+    "parameter": lambda _: torch.nn.Parameter(torch.zeros(2, 2)),
+    "transposed": lambda _: torch.zeros(2, 2).T,
+    "negated": lambda _: torch._neg_view(torch.zeros(2, 2)),
+    "other shape": lambda _: torch.zeros(4),
+    "other dtype": lambda _: torch.zeros(2, 2, dtype=torch.float64),
+    "empty": lambda _: torch.zeros(0, 2),
+    "expanded": lambda _: torch.zeros(2).expand(2, 2),
+    "meta": lambda _: torch.zeros(2, 2, device="meta"),
+    "freed": freed,
+    "numpy": lambda _: torch.zeros(2, 2).numpy(),
+    "value": lambda _: 0,
+    "first rows": lambda shared: shared[:2, :2],
+    "first rows as numpy": lambda shared: shared[:2, :2].numpy(),
+    "first rows, transposed": lambda shared: shared[:2, :2].T,
+    "beside those": lambda shared: shared[:2, 2:],
+    "last rows": lambda shared: shared[2:, :2],
+}
+kinds = st.sampled_from([*TARGETS, *["plain"] * 10])
+groups = st.lists(st.tuples(kinds, st.integers(1, 2)), max_size=4)
+
+
+def outcome(path, nested, options):
+    """The messages of a load, and the values and version counters that it leaves."""
+    shared = torch.zeros(4, 4)
+    target = [{f"w{i}": TARGETS[kind](shared) for i, (kind, _) in enumerate(g)} for g in nested]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            ss.load_into(path, target, **options)
+            error = None
+        except ss.Error as raised:
+            error = type(raised)
+            if "overwritten" in str(raised):  # Which of them wins is not defined.
+                return error
+            warnings.warn(str(raised), stacklevel=1)
+    # Of two that are tied, either may be named first.
+    lines = {
+        "tied" if "same tensor" in it else it for w in caught for it in str(w.message).split("\n")
+    }
+
+    def state(_, leaf):
+        if not isinstance(leaf, torch.Tensor):
+            return repr(leaf)
+        has_data = not leaf.is_meta and leaf.untyped_storage().nbytes()
+        return has_data and leaf.tolist(), leaf._version > 0
+
+    return error, lines, map_leaves(state, target)
+
+
+@settings(max_examples=200)
+@given(st.lists(groups, min_size=1, max_size=3), st.booleans(), st.booleans())
+def test_tensors_fare_alike_in_bulk_and_one_by_one(nested, cast, strict):
+    saved = [
+        {f"w{i}": torch.arange(4.0).view(2, 2) * scale for i, (_, scale) in enumerate(group)}
+        for group in nested
+    ]
+    with tempfile.TemporaryDirectory() as path:
+        ss.save(path, saved)
+        in_bulk = outcome(path, nested, {"cast": cast, "strict": strict})
+        with (
+            mock.patch.object(containers, "_are_plain_pairs", return_value=False),
+            mock.patch.object(waiting, "_judge", return_value=((), 0)),
+        ):
+            assert outcome(path, nested, {"cast": cast, "strict": strict}) == in_bulk
+
+
+@settings(max_examples=100)
+@given(trees(), st.data())
+def test_a_skimmed_manifest_has_all_that_is_selected(tree, data):
+    printed = [str(path) for path in ss.flatten(tree)] or ["nothing"]
+    cut = st.tuples(st.sampled_from(printed), st.integers(1, 12), st.sampled_from(["", "*"]))
+    glob = st.sampled_from(printed) | cut.map(lambda it: it[0][: it[1]] + it[2])
+    globs = data.draw(st.lists(glob | glob.map("!".__add__), min_size=1, max_size=3))
+
+    def selected(stored, selector):
+        found = edit.select(stored, selector)
+        return found is not None and msgpack.packb(structure.encode(found)), selector.unused
+
+    with tempfile.TemporaryDirectory() as path:
+        ss.save(path, tree)
+        whole = read_manifest(open_folder(path, None))._tree
+        skimmed = read_manifest(open_folder(path, None), Selector(globs))._tree
+    with mock.patch.object(Selector, "candidates", return_value=None):
+        expected = selected(whole, Selector(globs))
+    assert selected(skimmed, Selector(globs)) == expected
