@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from shardstate.testing.compare import assert_equal as assert_equal
-from shardstate.testing.gloo import Ranks as Ranks
+from shardstate.testing.ranks import Ranks as Ranks
 from shardstate.testing.world import World as World
 
 if _typing.TYPE_CHECKING:

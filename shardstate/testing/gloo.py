@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,61 +22,9 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from shardstate.errors import InvalidError, UnsupportedError
 
-_T = TypeVar("_T")
-
 LOOPBACK = "127.0.0.1"
 
 _START_SECONDS = 120
-_SECONDS_AFTER_FAILURE = 3.0
-
-
-class Ranks:
-    """``size`` processes with an initialised default group, which run functions on request.
-
-    Starting them is slow, so keep one for many tests, and close it or use it in a ``with``.
-    ``timeout`` is the seconds that one function may take.
-
-    >>> with Ranks(2) as ranks:
-    ...     ranks.run(torch.distributed.get_rank)
-    [0, 1]
-    """
-
-    def __init__(self, size: int, *, timeout: float = 120) -> None:
-        if type(size) is not int or size < 1:
-            raise InvalidError(f"The number of ranks is an int from 1 up, not {size!r}.")
-        self.size, self.timeout = size, timeout
-        self._processes: Processes | None = None
-
-    def run(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> list[_T]:
-        """Call ``fn(*args, **kwargs)`` on every rank, and return the results in rank order.
-
-        ``fn`` must be defined at a module's top level; arguments and results travel by value.
-        If a rank raises, dies or overruns, this raises `AssertionError` with what happened on
-        each, and the next call starts new processes.
-        """
-        __tracebackhide__ = True
-        job = pack_job(fn, args, kwargs)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            # A process keeps its group for life, because DTensor caches meshes and group names.
-            self._processes = self._processes or Processes(self.size)
-            outcomes = self._processes.run(job, self.timeout, _SECONDS_AFTER_FAILURE)
-            if not all(outcome.ok for outcome in outcomes):
-                raise AssertionError(_describe(outcomes))
-            on_failure.pop_all()
-        return [outcome.value for outcome in outcomes]
-
-    def close(self) -> None:
-        """End the processes."""
-        if self._processes is not None:
-            self._processes.close()
-            self._processes = None
-
-    def __enter__(self) -> Ranks:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 @dataclass
@@ -98,18 +46,6 @@ class Outcome:
     @property
     def ok(self) -> bool:
         return self.error is None and self.exitcode is None
-
-
-def _describe(outcomes: Sequence[Outcome]) -> str:
-    lines = []
-    for rank, outcome in enumerate(outcomes):
-        if outcome.error is not None:
-            lines.append(f"rank {rank} raised:\n{outcome.traceback}")
-        elif outcome.timed_out:
-            lines.append(f"rank {rank} did not finish in time and was killed")
-        elif not outcome.ok:
-            lines.append(f"rank {rank} died with exit code {outcome.exitcode}")
-    return "\n".join(lines)
 
 
 class Processes:

@@ -2,7 +2,7 @@
 
 From the top down:
 
-* ``build``, ``steps``, ``export``: the public functions.
+* ``build``, ``steps``, ``export``, ``frozen``: the public functions. ``arguments`` checks init's.
 * ``updates``, ``rules``: loss scaling and clipping, then the user's update rule.
 * ``state``, ``pending``: the tree, and the gradients that wait in it.
 * ``masters``: the model's parameters, laid out for a stage.
@@ -11,7 +11,8 @@ From the top down:
 """
 
 from shardstate.zero.build import init
-from shardstate.zero.export import unfrozen, weights
+from shardstate.zero.export import weights
+from shardstate.zero.frozen import unfrozen
 from shardstate.zero.state import State
 from shardstate.zero.steps import Metrics, step
 

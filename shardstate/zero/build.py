@@ -1,10 +1,9 @@
-"""Checking the options, and making the state."""
+"""Making the state."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,19 +11,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.mesh import Mesh, as_mesh
 from shardstate.live.team import join
-from shardstate.options import whole_number
+from shardstate.zero import arguments
 from shardstate.zero.copies import Copies
-from shardstate.zero.layers import CONTAINERS, Layers, find_layers
+from shardstate.zero.layers import Layers, find_layers
 from shardstate.zero.masters import install, lay_out
 from shardstate.zero.pending import Pending
-from shardstate.zero.state import State, Static, members
+from shardstate.zero.state import State, Static
 from shardstate.zero.updates import new_scaler
-
-_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
-_WRAPPERS = {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule"}
 
 
 def init(
@@ -69,10 +64,10 @@ def init(
     group = mesh.get_group() if getattr(mesh, "ndim", 0) == 1 else None
     with join(group, None, "zero.init") as team:
         mesh = as_mesh(Mesh({"data": team.size}) if mesh is None else mesh)
-        _check_model(model, stage)
-        _check_rule(optimizer, scheduler)
-        _check_layout(mesh, team.size, stage, hpz, layers)
-        _check_numbers(dtype, max_grad_norm, loss_scale, bucket_bytes)
+        arguments.check_model(model, stage)
+        arguments.check_rule(optimizer, scheduler)
+        arguments.check_layout(mesh, team.size, stage, hpz, layers)
+        arguments.check_numbers(dtype, max_grad_norm, loss_scale, bucket_bytes)
         team.require_same(
             stage=stage,
             dtype=dtype,
@@ -98,10 +93,10 @@ def init(
 
     params = dict(model.named_parameters())
     trained = {name: param for name, param in params.items() if param.requires_grad}
-    transform = optimizer if _is_functional(optimizer) else None
+    transform = optimizer if arguments.is_functional(optimizer) else None
     entries: dict[str, Any] = {"model": model}
     if transform is None:
-        entries["optim"] = _checked_optimizers(optimizer(model), params)
+        entries["optim"] = arguments.checked_optimizers(optimizer(model), params)
     if scheduler is not None:
         entries["sched"] = scheduler(entries["optim"])
     entries["grads"] = Pending(params.values())
@@ -124,86 +119,3 @@ def _cast_inputs(dtype: torch.dtype, _: nn.Module, *inputs: Any) -> Any:
     if not pytree.tree_any(is_other, inputs):
         return None
     return pytree.tree_map(lambda leaf: leaf.to(dtype) if is_other(leaf) else leaf, inputs)
-
-
-def _is_functional(optimizer: Any) -> bool:
-    return all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
-
-
-def _checked_optimizers(made: Any, params: Mapping[str, nn.Parameter]) -> Any:
-    own = set(map(id, params.values()))
-    for optimizer in members(made) or [made]:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise UnsupportedError(
-                f"optimizer(model) gave a {type(optimizer).__name__}. Return a torch optimizer, "
-                "or a list or dict of them."
-            )
-        if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
-            raise InvalidError(
-                "optimizer(model) gave an optimizer of parameters that the model does not have, "
-                "as init has replaced them. Read them from the model inside that function."
-            )
-    return made
-
-
-def _check_model(model: Any, stage: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise UnsupportedError(
-            f"model is a {type(model).__name__}. Pass an nn.Module; nn.ParameterDict holds tensors."
-        )
-    for module in model.modules():
-        if hasattr(module, "_zero_stage"):
-            raise InvalidError("This model belongs to a state already. Build one for each init.")
-        if found := _WRAPPERS & {cls.__name__ for cls in type(module).__mro__}:
-            raise InvalidError(f"The model is wrapped in {min(found)}. Pass the bare model.")
-    if not any(param.requires_grad for param in model.parameters()):
-        raise InvalidError("The model has no parameter that requires grad, so none to train.")
-    if stage == 3 and (isinstance(model, CONTAINERS) or type(model).forward is nn.Module.forward):
-        raise InvalidError(
-            f"Stage 3 gathers parameters in the model's forward, and a {type(model).__name__} "
-            "has none. Put it in a module that has."
-        )
-
-
-def _check_rule(optimizer: Any, scheduler: Any) -> None:
-    if isinstance(optimizer, type) or not (callable(optimizer) or _is_functional(optimizer)):
-        raise UnsupportedError(
-            f"optimizer is {optimizer!r:.40}. Pass a function that builds one, such as "
-            "lambda model: torch.optim.AdamW(model.parameters()), or a functional optimizer."
-        )
-    if scheduler is not None and (_is_functional(optimizer) or not callable(scheduler)):
-        raise UnsupportedError(
-            "scheduler must be a function from a torch optimizer to a scheduler. A functional "
-            "optimizer takes its schedule itself, as its learning rate."
-        )
-
-
-def _check_layout(mesh: Mesh, size: int, stage: Any, hpz: Any, layers: Any) -> None:
-    if type(stage) is not int or not 0 <= stage <= 3:
-        raise InvalidError(f"stage is {stage!r}. Pass 0, 1, 2 or 3.")
-    if len(mesh.shape) > 2 or mesh.size != size:
-        raise InvalidError(
-            f"Cannot train on {mesh} with {size} ranks. Pass a mesh of one or two axes over all "
-            "of them, or a DeviceMesh of one axis over some."
-        )
-    shards = mesh.ranks.shape[-1]
-    if hpz is not None and (stage != 3 or type(hpz) is not int or hpz < 1 or shards % hpz):
-        raise InvalidError(
-            f"hpz is {hpz!r} at stage {stage}. It needs stage 3, and must divide the {shards} "
-            "ranks that parameters are sharded over."
-        )
-    if layers is not None and (isinstance(layers, type) or not callable(layers)):
-        raise UnsupportedError(
-            f"layers is {layers!r:.60}. Pass a function, such as lambda m: isinstance(m, Block)."
-        )
-
-
-def _check_numbers(dtype: Any, max_grad_norm: Any, loss_scale: Any, bucket_bytes: Any) -> None:
-    if dtype not in _DTYPES:
-        raise InvalidError(f"dtype is {dtype!r}. Pass torch.float32, bfloat16 or float16, or None.")
-    for name, value in ("max_grad_norm", max_grad_norm), ("loss_scale", loss_scale):
-        positive = isinstance(value, int | float) and not isinstance(value, bool) and value > 0
-        if value is not None and (not positive or (name, value) == ("loss_scale", math.inf)):
-            raise InvalidError(f"{name} is {value!r}. Pass a positive number, or None.")
-    if bucket_bytes is not None:
-        whole_number("bucket_bytes", bucket_bytes, 0)

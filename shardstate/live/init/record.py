@@ -7,49 +7,21 @@ Code that looks at a value, as ``.item()`` does, gets it by a replay.
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardstate.errors import InvalidError, UnsupportedError
-from shardstate.live.init import replay
+from shardstate.errors import UnsupportedError
+from shardstate.live.init import operators, replay
+from shardstate.live.init.deferred import Deferred, is_plain, refuse_subclass, view_of
 from shardstate.live.init.replay import Cell, Step, View, apply, tensors_in
 
-_OVERWRITE = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "random_"})
-_UNFILLED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
-# These update running statistics, though their schemas do not say so.
-_BATCH_NORMS = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
 _REMEMBERED_BYTES = 1 << 16
-_MARKERS = (torch.nn.Parameter, torch.nn.Buffer)
-_FRAMES_TO_CONSTRUCTOR = 9
 _PEEKS = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "__format__", "__reduce_ex__"})
-
-
-class Deferred(torch.Tensor):
-    """A tensor that has everything but its elements."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        _refuse_subclass()
-        raise InvalidError(
-            f"{func} was given a tensor that init never built. It comes from another thread, or "
-            "is an old reference to a leaf that is now sharded. Take the leaf from init's result."
-        )
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Deferred(size={tuple(self.shape)}, dtype={self.dtype})"
-
-
-def view_of(tensor: torch.Tensor) -> View:
-    return View.of(tensor, tensor.untyped_storage()._cell)  # type: ignore[attr-defined]
 
 
 class Recorder(TorchDispatchMode):
@@ -85,24 +57,27 @@ class Recorder(TorchDispatchMode):
                 "Run collectives before init, and pass their results in."
             )
         if func is torch.ops.aten.lift_fresh.default:
-            return self.constant(args[0].clone()) if _is_plain(args[0]) else args[0]
+            return self.constant(args[0].clone()) if is_plain(args[0]) else args[0]
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return self._view(func, args, kwargs)
-        written = _written(func, args, kwargs)
+        written = operators.written_by(func, args, kwargs)
         devices = [t.device for t in (*written, *inputs) if t.ndim or not t.is_cpu or written]
         device = torch.device(kwargs.get("device") or next(iter(devices), "cpu"))
         if device.type == "meta":
-            return func(*apply(_meta, args), **{k: apply(_meta, v) for k, v in kwargs.items()})
+            return func(
+                *apply(operators.as_meta, args),
+                **{k: apply(operators.as_meta, v) for k, v in kwargs.items()},
+            )
         if device.type != "cpu" and device.index is None:
             device = torch.device(device.type, torch.get_device_module(device).current_device())
 
         seed = self._draw(kwargs) if torch.Tag.nondeterministic_seeded in func.tags else None
-        results = _infer(func, args, kwargs, written)
+        results = operators.infer(func, args, kwargs, written)
         later = results is not NotImplemented and all(type(t) is Deferred for t in written)
-        step = _step(func, args, kwargs, device, seed, copy=later)
+        step = operators.step_of(func, args, kwargs, device, seed, copy=later)
         if not later:
             return self._now(step, written)
-        overwritten = _overwritten(func, inputs)
+        overwritten = operators.overwritten_by(func, inputs)
         step.needs = [
             v.cell.last for v in step.views() if v.cell.last and v.cell is not overwritten
         ]
@@ -140,7 +115,7 @@ class Recorder(TorchDispatchMode):
         if name == "set_":
             func, args = torch.ops.aten.set_.source_Tensor, (args[0], self._source(func, args))
         elif name == "detach":
-            _refuse_subclass()
+            refuse_subclass()
         with torch._C._DisableTorchDispatch():
             results = func(*args, **kwargs)
 
@@ -173,7 +148,7 @@ class Recorder(TorchDispatchMode):
                 _remember(view_of(tensor).cell, storages[view_of(tensor).cell])
         if written:
             return written[0] if len(written) == 1 else tuple(written)
-        return apply(lambda x: self.constant(x) if _is_plain(x) else x, results)
+        return apply(lambda x: self.constant(x) if is_plain(x) else x, results)
 
     def _draw(self, kwargs: dict[str, Any]) -> int:
         """Seed a step from the generator that it would have used, as the code has seeded that."""
@@ -211,106 +186,15 @@ class _Peeks(TorchFunctionMode):
             if isinstance(data[0], list | tuple) and tensors_in(data[0]):
                 with _disable_current_modes():
                     args = (*args[: name == "new_tensor"], apply(_value_now, data[0]), *data[1:])
-        elif func == torch.Tensor.data.__set__ and _is_plain(args[0]) != _is_plain(args[1]):  # type: ignore[attr-defined]
+        elif func == torch.Tensor.data.__set__ and is_plain(args[0]) != is_plain(args[1]):  # type: ignore[attr-defined]
             with _disable_current_modes():
                 old, new = args
-                own = _is_plain(new) and type(old) is Deferred
+                own = is_plain(new) and type(old) is Deferred
                 args = (
                     old,
                     self._recorder.constant(new.detach().clone()) if own else _value_now(new),
                 )
         return func(*args, **kwargs or {})
-
-
-def _refuse_subclass() -> None:
-    """A constructor that wraps a deferred tensor would return it, and not one of its own class."""
-    frame = sys._getframe()
-    for _ in range(_FRAMES_TO_CONSTRUCTOR):
-        frame = frame.f_back or frame
-        cls = frame.f_locals.get("cls") if frame.f_code.co_name == "__new__" else None
-        if isinstance(cls, type) and issubclass(cls, torch.Tensor) and cls not in _MARKERS:
-            raise UnsupportedError(
-                f"init cannot build a {cls.__name__}, or any other subclass of Parameter or "
-                "Tensor. Use plain ones in fn; give lazy modules their sizes; and put "
-                "fully_shard and its like in wrap=."
-            )
-
-
-def _is_plain(x: Any) -> bool:
-    """Whether ``x`` is an ordinary tensor with memory."""
-    plain = type(x) in (torch.Tensor, torch.nn.Parameter)
-    return plain and x.layout is torch.strided and not x.is_meta and not x.is_quantized
-
-
-def _meta(x: Any) -> Any:
-    if type(x) is not Deferred and not _is_plain(x):
-        return x
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if func.overloadpacket.__name__ in _BATCH_NORMS:
-        return tensors_in(args[3:5]) if args[5] else []
-    return tensors_in(
-        [
-            args[at] if at < len(args) else kwargs.get(argument.name)
-            for at, argument in enumerate(func._schema.arguments)
-            if argument.alias_info and argument.alias_info.is_write
-        ]
-    )
-
-
-def _overwritten(func: Any, inputs: list[torch.Tensor]) -> Cell | None:
-    """The storage that the call fills without reading, so that what came before does not matter."""
-    if func.overloadpacket.__name__ not in _OVERWRITE or not inputs[0].is_contiguous():
-        return None
-    cell, *others = (view_of(t).cell for t in inputs if type(t) is Deferred)
-    return cell if inputs[0].nbytes == cell.nbytes and cell not in others else None
-
-
-def _infer(func: Any, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
-    """The call's results, with meta tensors for new ones; NotImplemented if that takes values."""
-    returns = func._schema.returns
-    has_out = any(argument.is_out for argument in func._schema.arguments)
-    if written and not has_out and all(result.alias_info for result in returns):
-        return written[0] if returns else None
-    if not returns or not all("Tensor" in str(result.type) for result in returns):
-        return NotImplemented
-    stand_ins = {id(t): _meta(t) for t in written}
-    swap: Callable[[Any], Any] = lambda x: stand_ins[id(x)] if id(x) in stand_ins else _meta(x)  # noqa: E731
-    overrides = {"device": torch.device("meta"), "pin_memory": False, "generator": None}
-    on_meta = {k: overrides[k] if k in overrides else apply(swap, v) for k, v in kwargs.items()}
-    try:
-        results = func(*apply(swap, args), **on_meta)
-    except Exception:
-        # If the arguments are at fault, the real kernel says so better.
-        return NotImplemented
-    if any(stand_ins[id(t)].shape != t.shape for t in written if type(t) is Deferred):
-        raise UnsupportedError(f"init cannot follow {func} resizing its out=. Use what it returns.")
-    if not all(t.is_meta and t.layout is torch.strided for t in tensors_in(results)):
-        return NotImplemented
-    originals = {id(stand_ins[id(t)]): t for t in written}
-    return apply(lambda x: originals.get(id(x), x), results)
-
-
-def _step(
-    func: Any, args: Any, kwargs: dict[str, Any], device: torch.device, seed: int | None, copy: bool
-) -> Step:
-    def recorded(x: Any) -> Any:
-        if type(x) is Deferred:
-            return view_of(x)
-        # A tensor from outside may have changed by the time of the replay.
-        return x.detach().clone() if copy and isinstance(x, torch.Tensor) else x
-
-    kwargs = {k: None if k == "generator" else apply(recorded, v) for k, v in kwargs.items()}
-    if func.overloadpacket.__name__ in _UNFILLED:
-        func = functools.partial(_zeroed, func)
-    return Step(func, apply(recorded, args), kwargs, device, seed)
-
-
-def _zeroed(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Memory that the code never fills must not differ from run to run either."""
-    return func(*args, **kwargs).zero_()
 
 
 def _set(view: View, tensor: torch.Tensor) -> None:

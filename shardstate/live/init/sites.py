@@ -15,7 +15,8 @@ from torch import nn
 
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.live.init import replay
-from shardstate.live.init.record import Deferred, Recorder, view_of
+from shardstate.live.init.deferred import Deferred, view_of
+from shardstate.live.init.record import Recorder
 from shardstate.live.init.replay import Cell, View
 from shardstate.live.objects.modules import clean_name
 from shardstate.tree.flat import flatten, map_leaves

@@ -1,0 +1,45 @@
+"""Leaving frozen parameters out of a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardstate.errors import InvalidError
+from shardstate.live import scan
+from shardstate.live.held import Ties, hold
+from shardstate.tree.paths import Keys
+from shardstate.zero.state import State, static_of
+
+
+def unfrozen(tree: Any) -> Callable[[Keys], bool]:
+    """Return a ``select=`` for ``tree`` that leaves out the frozen parameters of its modules.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> _ = model.weight.requires_grad_(False)
+    >>> select = unfrozen({"model": model})
+    >>> select(("model", "weight")), select(("model", "bias"))
+    (False, True)
+    """
+    if isinstance(tree, State):
+        # After load(path, like=state), it has a plain tree in place of its model.
+        tree = tree | {"model": static_of(tree).objects["model"]}
+    scanned = scan.Scan(tree)
+    if not scanned.modules:
+        raise InvalidError(
+            "This tree has no module to tell which parameters are frozen. Pass the one that "
+            "holds the model itself, and not its state dict."
+        )
+    # By memory, as a module's own state_dict may give other names, and detached tensors.
+    is_frozen: Ties[bool] = Ties()
+    frozen = set()
+    for path, module in scanned.modules:
+        for param in module.obj.parameters():
+            is_frozen.first(hold(param, path, scanned.shardings), not param.requires_grad)
+        for at, leaf in scan.leaves(module, path):
+            held = isinstance(leaf, torch.Tensor) and hold(leaf, at, scanned.shardings)
+            if held and is_frozen.first(held, False):
+                frozen.add(at)
+    return lambda path: tuple(path) not in frozen
