@@ -1,15 +1,19 @@
-"""Imports point one way, and the planner stays pure."""
+"""Imports point one way, and the planner stays pure. Each check is also shown a fault to find."""
 
 import ast
+import functools
+import graphlib
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-PACKAGE = Path(__file__).resolve().parents[1] / "shardstate"
+ROOT = Path(__file__).resolve().parents[1]
 
-# A package may import those on later lines, and none on its own line or above.
+# A part may import those on later lines, and none on its own line or above.
 LAYERS = [
     {"__main__"},
     {"cli", "zero", "testing", "integrations"},
@@ -25,40 +29,162 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
+IMPORTERS = ("import_module", "__import__")
+PURE_IMPORTS = {"__future__", "bisect", "collections", "dataclasses", "functools", "itertools"}
+PURE_IMPORTS |= {"math", "numpy", "operator", "typing"}
+# Of our own modules, those that reach torch, the environment or a user's objects are left out.
+PURE_MODULES = {"errors", "text", "layout.box", "layout.dtypes", "layout.pieces"}
+IMPURE_NAMES = {
+    *("open", "print", "input", "eval", "exec", "__import__"),
+    *("load", "loadtxt", "save", "savez", "savetxt", "fromfile", "tofile", "memmap", "dump"),
+    *("torch_dtype", "data_ptr", "untyped_storage", "ctypes", "local", "tensors", "random"),
+}
 
-def imports(part):
-    """Each module that a part of the package imports, with the file that does."""
-    for file in [*(PACKAGE / part).rglob("*.py"), *PACKAGE.glob(f"{part}.py")]:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((alias.name, file.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert not node.level, f"{file} has a relative import"
-                yield from ((f"{node.module}.{alias.name}", file.name) for alias in node.names)
+
+class Import(NamedTuple):
+    module: str
+    name: str
+    """What is taken from it, if not the module itself."""
+    for_types: bool
+
+
+class Module(NamedTuple):
+    tree: ast.Module
+    package: str
+
+
+@functools.cache
+def sources():
+    """Each module of the package, by its name."""
+    found = {}
+    for file in sorted(ROOT.glob("shardstate/**/*.py")):
+        *package, stem = file.relative_to(ROOT).with_suffix("").parts
+        name = ".".join(package if stem == "__init__" else [*package, stem])
+        found[name] = Module(ast.parse(file.read_text()), ".".join(package))
+    return found
+
+
+def imports(name, modules):
+    """All that a module imports: at its top, in a function, relatively, or by `import_module`."""
+
+    def visit(node, for_types):
+        if isinstance(node, ast.Import):
+            yield from (Import(alias.name, "", for_types) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolved("." * node.level + (node.module or ""))
+            for alias in node.names:
+                inner = f"{base}.{alias.name}"
+                yield Import(*((inner, "") if inner in modules else (base, alias.name)), for_types)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+            named = (arg.value for arg in node.args[:1] if isinstance(arg, ast.Constant))
+            yield from (Import(resolved(text), "", for_types) for text in named)
+        guarded = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for child in ast.iter_child_nodes(node):
+            yield from visit(child, for_types or (guarded and child in node.body))
+
+    def resolved(text):
+        return importlib.util.resolve_name(text, modules[name].package)
+
+    return visit(modules[name].tree, False)
+
+
+def ours(modules):
+    """Each import of one of our modules, with the module that makes it."""
+    return [(name, it) for name in modules for it in imports(name, modules) if it.module in modules]
+
+
+def part_of(module):
+    """The package itself, which only re-exports, is in no part."""
+    return f"{module}.".split(".")[1]
+
+
+def upward(modules):
+    return [
+        f"{name} imports {it.module}"
+        for name, it in ours(modules)
+        if (part := part_of(name)) not in ("", used := part_of(it.module))
+        and DEPTH.get(used, -1) <= DEPTH[part]
+    ]
+
+
+def cycles(modules):
+    """An import that only names a type runs no code, so a callee may name its caller's class."""
+    graph = graphlib.TopologicalSorter()
+    for name, it in ours(modules):
+        if not it.for_types:
+            graph.add(name, it.module)
+    try:
+        graph.prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return []
+
+
+def private(modules):
+    return [f"{name} imports {it.name}" for name, it in ours(modules) if it.name.startswith("_")]
+
+
+def impure(modules):
+    found = []
+    for name in (name for name in modules if part_of(name) == "plan"):
+        for module, taken, _ in imports(name, modules):
+            is_pure = module.partition(".")[0] in PURE_IMPORTS or (
+                module in modules
+                and (part_of(module) == "plan" or module.partition(".")[2] in PURE_MODULES)
+            )
+            if not is_pure or taken in IMPURE_NAMES:
+                found.append(f"{name} imports {module} {taken}")
+        for node in ast.walk(modules[name].tree):
+            called = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
+            if (used := called or getattr(node, "attr", "")) in IMPURE_NAMES:
+                found.append(f"{name} uses {used}")
+    return found
 
 
 def test_every_part_has_a_layer():
-    parts = {p.stem for p in PACKAGE.iterdir() if p.suffix == ".py" or (p / "__init__.py").exists()}
-    assert parts - {"__init__"} == set(DEPTH)
+    assert set(map(part_of, sources())) - {""} == set(DEPTH)
 
 
-@pytest.mark.parametrize("part", sorted(DEPTH))
-def test_imports_point_down(part):
-    ours = [
-        (f"{name}.".split(".")[1], file)
-        for name, file in imports(part)
-        if name.startswith("shardstate")
-    ]
-    upward = {
-        (used, file) for used, file in ours if used != part and DEPTH.get(used, 0) <= DEPTH[part]
+@pytest.mark.parametrize("check", [upward, cycles, private, impure])
+def test_the_package_has_no_fault(check):
+    assert check(sources()) == []
+
+
+@pytest.mark.parametrize(
+    ("check", "module", "code"),
+    [
+        (upward, "storage.base", "import shardstate.live.held"),
+        (upward, "storage.base", "from shardstate import save"),
+        (upward, "storage.base", "def f(): from shardstate import live"),
+        (upward, "storage.base", "from ..live import held"),
+        (upward, "storage.base", "importlib.import_module('shardstate.live.held')"),
+        (upward, "storage.base", "if TYPE_CHECKING: from shardstate.live.held import Held"),
+        (upward, "tree.paths", "from shardstate.layout.box import Box"),
+        (cycles, "storage.base", "def f(): from shardstate.storage.local import LocalFolder"),
+        (cycles, "storage.base", "from . import open_folder"),
+        (private, "storage.paths", "from shardstate.storage.local import _doing"),
+        (impure, "plan.catalog", "def f(): import torch"),
+        (impure, "plan.catalog", "from pathlib import Path"),
+        (impure, "plan.catalog", "from shardstate.layout.piece import Piece"),
+        (impure, "plan.catalog", "from shardstate.layout.dtypes import torch_dtype"),
+        (impure, "plan.catalog", "open(name)"),
+        (impure, "plan.catalog", "np.fromfile(name)"),
+        (impure, "plan.catalog", "tensor.data_ptr()"),
+    ],
+)
+def test_a_fault_is_found(check, module, code):
+    # The other modules are emptied, but for the two that it takes to close a cycle.
+    kept = ("shardstate.storage", "shardstate.storage.local")
+    modules = {
+        name: it if name in kept else it._replace(tree=ast.parse(""))
+        for name, it in sources().items()
     }
-    assert not upward
+    assert not check(modules)
+    name = f"shardstate.{module}"
+    assert check(modules | {name: modules[name]._replace(tree=ast.parse(code))})
 
 
-def test_the_planner_touches_no_files_ranks_or_tensors():
-    pure = {"__future__", "bisect", "collections", "dataclasses", "functools", "itertools"}
-    pure |= {"math", "numpy", "operator", "shardstate", "typing"}
-    assert {name.partition(".")[0] for name, _ in imports("plan")} <= pure
-    modules = ", ".join(f"shardstate.plan.{file.stem}" for file in PACKAGE.glob("plan/[a-z]*.py"))
-    code = f"import sys, {modules}; assert 'torch' not in sys.modules"
+def test_the_planner_runs_without_torch():
+    names = ", ".join(name for name in sources() if part_of(name) == "plan")
+    code = f"import sys, {names}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
