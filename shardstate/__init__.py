@@ -5,12 +5,12 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from shardstate import zero as zero
-    from shardstate.checkpoint.background import Saved as Saved
-    from shardstate.checkpoint.background import SaveFuture as SaveFuture
     from shardstate.checkpoint.checkpointer import Checkpointer as Checkpointer
     from shardstate.checkpoint.examine import inspect as inspect
     from shardstate.checkpoint.examine import verify as verify
     from shardstate.checkpoint.export.export import export as export
+    from shardstate.checkpoint.future import Saved as Saved
+    from shardstate.checkpoint.future import SaveFuture as SaveFuture
     from shardstate.checkpoint.load import load as load
     from shardstate.checkpoint.load import load_into as load_into
     from shardstate.checkpoint.plans import plan_load as plan_load
@@ -56,8 +56,8 @@ _HOMES = {
     "save": "checkpoint.save",
     "export": "checkpoint.export.export",
     "save_async": "checkpoint.save",
-    "SaveFuture": "checkpoint.background",
-    "Saved": "checkpoint.background",
+    "SaveFuture": "checkpoint.future",
+    "Saved": "checkpoint.future",
     "Checkpointer": "checkpoint.checkpointer",
     "backends": "engine",
     "CorruptError": "errors",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import ctypes
 import importlib
@@ -12,11 +11,11 @@ import queue
 import sys
 import threading
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
+from shardstate.checkpoint.future import Saved, SaveFuture
+from shardstate.checkpoint.gil import quick_turns
 from shardstate.checkpoint.shares import Plans
 from shardstate.checkpoint.snapshot import Staging
 from shardstate.live.team import Group, StoreGroup, WithdrawnError
@@ -24,67 +23,6 @@ from shardstate.live.team import Group, StoreGroup, WithdrawnError
 logger = logging.getLogger("shardstate")
 
 _THREAD_NAME = "shardstate-save"
-_SWITCH_SECONDS = 1e-4
-
-
-@dataclass(frozen=True, slots=True)
-class Saved:
-    """A save that has committed. Bytes are those of all ranks, and times are this rank's."""
-
-    path: str
-    nbytes: int
-    """The size of the tensors."""
-    bytes_written: int
-    """The size of the blobs that this save wrote."""
-    stall_seconds: float
-    """How long the call held up its caller, the wait for an earlier save included."""
-    seconds: float
-    """From the call to the commit."""
-
-
-class SaveFuture(concurrent.futures.Future[Saved]):
-    """A save in the background. It cannot be cancelled, as the other ranks count on this one."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-        self._copied = threading.Event()
-        self._notes: list[str] = []
-        self._asked = False
-
-    @staticmethod
-    def _of(saved: Saved) -> SaveFuture:
-        future = SaveFuture()
-        future._copied.set()
-        future.set_result(saved)
-        return future
-
-    def wait_for_copy(self) -> None:
-        """Return once the tensors may be edited. Only ``overlap`` and ``copy=False`` need this."""
-        self._copied.wait()
-
-    def result(self, timeout: float | None = None) -> Saved:
-        """Wait for the commit, or raise the save's error."""
-        self._hear(timeout)
-        return super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        return self._hear(timeout)
-
-    def _wait(self, timeout: float | None = None) -> BaseException | None:
-        """Wait without counting as having asked."""
-        return super().exception(timeout)
-
-    def _unheard(self) -> BaseException | None:
-        asked, error = self._asked, self._hear()
-        return None if asked else error
-
-    def _hear(self, timeout: float | None = None) -> BaseException | None:
-        error = self._wait(timeout)
-        self._asked, notes, self._notes = True, self._notes, []
-        for note in notes:
-            warnings.warn(note, stacklevel=3)
-        return error
 
 
 class Writer:
@@ -134,7 +72,7 @@ def _serve(go: queue.SimpleQueue[list[Callable[[], Saved]]], future: SaveFuture)
     if not (work := go.get()):
         return
     try:
-        with _quick_turns:
+        with quick_turns:
             # Popped, so that the tensors are let go before anyone hears that the save is done.
             saved = work.pop()()
     except BaseException as error:
@@ -149,43 +87,6 @@ def _serve(go: queue.SimpleQueue[list[Callable[[], Saved]]], future: SaveFuture)
         future.set_result(saved)
 
 
-class _QuickTurns:
-    """Has threads pass the GIL on sooner while a save is in flight.
-
-    A save gives up the GIL at each of some hundred system calls. A busy training loop would keep
-    it for 5 ms each time, and would in turn wait as long after each of its torch calls.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._theirs = self._ours = 0.0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._theirs = sys.getswitchinterval()
-                self._ours = self._set(min(self._theirs, _SWITCH_SECONDS))
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self.restore()
-
-    def restore(self) -> None:
-        if sys.getswitchinterval() == self._ours:
-            self._set(self._theirs)
-
-    @staticmethod
-    def _set(seconds: float) -> float:
-        # Python truncates to microseconds, so without the half a round trip may lose one.
-        sys.setswitchinterval(seconds + 5e-7)
-        return sys.getswitchinterval()
-
-
-_quick_turns = _QuickTurns()
 _exiting = threading.Event()
 _process = Writer()
 _simulated: weakref.WeakKeyDictionary[StoreGroup, Writer] = weakref.WeakKeyDictionary()
@@ -200,10 +101,8 @@ def writer_for(group: Group) -> Writer:
 
 def _forget_after_fork() -> None:
     """A child has no writer's thread, so it must not wait for its parent's save."""
-    global _process, _quick_turns
-    if _quick_turns._users:
-        _quick_turns.restore()
-    _process, _quick_turns = Writer(), _QuickTurns()
+    global _process
+    _process = Writer()
     _simulated.clear()
 
 

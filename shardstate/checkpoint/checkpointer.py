@@ -15,8 +15,9 @@ from typing import Any, Literal
 import torch
 
 from shardstate.checkpoint import standalone
-from shardstate.checkpoint.background import SaveFuture, writer_for
+from shardstate.checkpoint.background import writer_for
 from shardstate.checkpoint.capture import Capture, Replicas
+from shardstate.checkpoint.future import SaveFuture
 from shardstate.checkpoint.load import load_into
 from shardstate.checkpoint.resume import resume
 from shardstate.checkpoint.retention import Keeper, Policy

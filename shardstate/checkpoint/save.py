@@ -11,8 +11,9 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from shardstate.checkpoint.background import Saved, SaveFuture, is_exiting, logger, writer_for
+from shardstate.checkpoint.background import is_exiting, writer_for
 from shardstate.checkpoint.capture import Capture, Replicas
+from shardstate.checkpoint.future import Saved, SaveFuture
 from shardstate.checkpoint.shares import Plans
 from shardstate.checkpoint.snapshot import Snapshot
 from shardstate.checkpoint.store import Request, store
@@ -21,6 +22,8 @@ from shardstate.live.collector import gc_paused
 from shardstate.live.team import Group, WithdrawnError, background, decline, join, timeout_seconds
 from shardstate.storage import PathLike, StorageOptions, open_folder
 from shardstate.tree.globs import Select
+
+logger = logging.getLogger("shardstate")
 
 
 def save(
