@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardstate import engine
 from shardstate.engine.progress import Progress
@@ -20,16 +21,14 @@ from shardstate.formats.foreign.arrays import Decoded, Deferred, Stored, found_p
 from shardstate.formats.foreign.files import Crc, Source, parsing
 from shardstate.formats.foreign.manifest import ForeignManifest
 from shardstate.formats.own.manifest import Manifest
-from shardstate.layout.box import Box, dense_strides, overlap
+from shardstate.layout.box import Box
 from shardstate.layout.dtypes import ITEMSIZE
 from shardstate.plan.catalog import Catalog
 from shardstate.plan.copies import Copies, Ints
 from shardstate.plan.streams import merge_reads
+from shardstate.plan.strided import Overlap, Row, copies_of
 from shardstate.plan.transfers import Views, plan_transfers
 from shardstate.storage import streams
-
-_Row = tuple[int, int, int, int, list[tuple[int, int, int]]]
-"""Buffer, offset, position and itemsize; and for each dim its size and both strides."""
 
 
 class ForeignReader:
@@ -63,18 +62,18 @@ class ForeignReader:
         copies, sources = transfers.at(position), list(numbers)
         tables = [(sources[n], copies[rows]) for n, rows in _groups(source_of) if n >= 0]
 
-        strided: dict[Source, list[_Row]] = {}
+        strided: dict[Source, list[Row]] = {}
         for row in np.flatnonzero(source_of < 0).tolist():
             view, place = int(copies.buffer[row]), places[piece_of[row]]
             array = self._arrays[views.arrays[view]]
             piece, box = array.boxes[transfers.piece[row]], views.boxes[view]
             box = box or Box.whole(array.shape)
-            target = _Target(view, box, views.strides[view], piece, array.dtype)
-            if type(place) is Stored and (found := target.row(place)):
+            part = Overlap(view, box, views.strides[view], piece, ITEMSIZE[array.dtype])
+            if type(place) is Stored and (found := part.row(place.position, place.strides or ())):
                 strided.setdefault(place.source, []).append(found)
             else:
-                self._decode(place, target, buffers)
-        tables += [(source, _table(rows)) for source, rows in strided.items()]
+                self._unpack(self._raw(place, piece, part.in_piece, array.dtype), part, buffers)
+        tables += [(source, copies_of(rows)) for source, rows in strided.items()]
         with streams.Reads(self._progress) as reads:
             for source, table in tables:
                 self._fetch(reads, source, table, buffers)
@@ -85,9 +84,8 @@ class ForeignReader:
         for (number, piece), place in zip(pieces, self._places(pieces, exactly=True), strict=True):
             if type(place) is Decoded:
                 array = self._arrays[number]
-                size = array.boxes[piece].size
-                with parsing(self._manifest._file, "a valid checkpoint"):
-                    self._progress.advance(read_raw(place, size, Box.whole(size), array.dtype).size)
+                box = array.boxes[piece]
+                self._progress.advance(self._raw(place, box, Box.whole(box.size), array.dtype).size)
         for source in self._manifest._ledger.sources.values():
             source.head(1)  # Raises if it has changed since it was described.
         crcs = dict.fromkeys(self._manifest._ledger.crcs)
@@ -162,52 +160,14 @@ class ForeignReader:
                 self._progress.advance(len(data))
             engine.unpack(index.within(begin, end), buffers, engine.Window(memory, begin, end))
 
-    def _decode(self, place: Stored | Decoded, target: _Target, buffers: engine.Buffers) -> None:
+    def _raw(self, place: Stored | Decoded, piece: Box, box: Box, dtype: str) -> NDArray[Any]:
         with parsing(self._manifest._file, "a valid checkpoint"):
-            raw = read_raw(place, target.piece.size, target.in_piece, target.dtype)
+            return read_raw(place, piece.size, box, dtype)
+
+    def _unpack(self, raw: NDArray[Any], part: Overlap, buffers: engine.Buffers) -> None:
         memory = torch.from_numpy(np.require(raw, requirements=["C", "W"]).reshape(-1))
-        row = target.dense_row()
-        engine.unpack(_table([row]), buffers, engine.Window(memory, 0, len(memory)))
+        engine.unpack(copies_of([part.dense_row()]), buffers, engine.Window(memory, 0, len(memory)))
         self._progress.advance(len(memory))
-
-
-class _Target:
-    """The part of one view that one piece holds."""
-
-    def __init__(
-        self, buffer: int, view: Box, strides: tuple[int, ...], piece: Box, dtype: str
-    ) -> None:
-        shared = overlap(view, piece)
-        assert shared is not None
-        self.piece, self.dtype, self._strides = piece, dtype, strides
-        self.in_piece = Box.at(list(map(operator.sub, shared.start, piece.start)), shared.size)
-        offset = sum(map(operator.mul, map(operator.sub, shared.start, view.start), strides))
-        self._head = buffer, offset
-
-    def dense_row(self) -> _Row:
-        size = self.in_piece.size
-        dims = list(zip(size, self._strides, dense_strides(size), strict=True))
-        return *self._head, 0, ITEMSIZE[self.dtype], dims
-
-    def row(self, place: Stored) -> _Row | None:
-        """None if no order of the dims is row-major in the source, as after ``expand``."""
-        assert place.strides is not None
-        every = zip(self.in_piece.size, self._strides, place.strides, strict=True)
-        dims = sorted((dim for dim in every if dim[0] > 1), key=operator.itemgetter(2))
-        extent, itemsize = 1, ITEMSIZE[self.dtype]
-        for size, _, stride in dims:
-            if stride < extent:
-                return None
-            extent += (size - 1) * stride
-        first = sum(map(operator.mul, self.in_piece.start, place.strides))
-        return *self._head, place.position + first * itemsize, itemsize, dims[::-1]
-
-
-def _table(rows: list[_Row]) -> Copies:
-    ndim = max(1, *(len(row[-1]) for row in rows))
-    dims = np.array([([(1, 0, 0)] * ndim + row[-1])[-ndim:] for row in rows], np.int64)
-    buffer, offset, position, itemsize = np.array([row[:-1] for row in rows], np.int64).T
-    return Copies(buffer, offset, position, itemsize, dims[..., 0], dims[..., 1], dims[..., 2])
 
 
 def _groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
