@@ -1,4 +1,4 @@
-"""How much memory a call takes at its peak, on Linux."""
+"""How much memory a call takes at its peak, and how much it reads, on Linux."""
 
 import ctypes
 import gc
@@ -19,3 +19,8 @@ def peak_growth(call):
     before = _status_bytes("VmRSS")
     result = call()
     return result, _status_bytes("VmHWM") - before
+
+
+def bytes_read():
+    """All that this process has had from ``read`` and its kin."""
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])

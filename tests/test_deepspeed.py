@@ -218,7 +218,7 @@ def test_latest_as_editors_save_it(copy, text):
         ("../other", "outside its folder"),
         ("{absolute}", "outside its folder"),
         ("global_step9", "names 'global_step9', but .* is missing"),
-        ("", "no file name"),
+        ("", "is empty"),
     ],
 )
 def test_latest_that_names_no_tag(copy, text, message):

@@ -1,9 +1,7 @@
 """Exports of sharded state, and what they take in memory and in reads."""
 
 import os
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import shardstate as ss
 from shardstate.testing import assert_equal
 from tests.exports import read_export, trained
-from tests.peak import peak_growth
+from tests.peak import bytes_read, peak_growth
 from tests.ranks import threads
 
 
@@ -107,10 +105,6 @@ SHAPE = (8192, 4096)
 def columns(rank, scale):
     local = torch.arange(1024.0).add(1024 * rank).mul(scale).expand(SHAPE[0], 1024)
     return ss.Piece(local, SHAPE, (0, 1024 * rank))
-
-
-def bytes_read():
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 def measure_export(source, path, **options):

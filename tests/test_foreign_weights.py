@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -14,6 +13,7 @@ from shardstate.checkpoint.reading import Reading
 from shardstate.engine import Progress
 from shardstate.formats.foreign.safetensors import DTYPES
 from shardstate.testing import assert_equal
+from tests.peak import bytes_read
 from tests.ranks import threads
 from tests.samples import archive, make_colossalai
 
@@ -85,7 +85,8 @@ def test_a_cut_file_or_a_pointer_is_named(folder, name):
     data = (folder / name).read_bytes()
     for size in (0, 5, 20, 40, len(data) - 1):
         (folder / name).write_bytes(data[:size])
-        refused(folder, name, "not valid JSON" if name == INDEX else "cut short")
+        not_json = "not valid JSON" if size else "is empty"
+        refused(folder, name, not_json if name == INDEX else "cut short")
     (folder / name).write_bytes(POINTER)
     refused(folder, name, "git-lfs pointer", "git lfs pull")
 
@@ -152,10 +153,6 @@ def test_a_file_that_changes_after_it_was_opened_is_refused(folder):
     os.utime(folder / SHARDS["a"], (0, 0))
     with pytest.raises(ss.CorruptError, match="changed or removed during this read"):
         reading.verify()
-
-
-def bytes_read():
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
 
 
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])

@@ -108,6 +108,13 @@ def test_a_leaf_outside_the_folder_is_not_opened(samples):
         ss.load(samples / "files")
 
 
+def test_an_unknown_kind_of_key_is_named(samples):
+    file = samples / "files/_METADATA"
+    file.write_text(file.read_text().replace('"key_type": 2', '"key_type": "2"'))
+    with pytest.raises(ss.CorruptError, match="a key_type is '2'"):
+        ss.load(samples / "files")
+
+
 def test_without_tensorstore_the_extra_is_named(samples, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorstore", None)
     with pytest.raises(ss.Error, match=r"needs the package tensorstore.*extra 'orbax'"):

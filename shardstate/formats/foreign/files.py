@@ -8,7 +8,6 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ MAX_TEXT_BYTES = 256 << 20
 _AHEAD_BYTES = 64 << 10
 """The least that a request to an object store fetches."""
 _HEADER_BYTES = 1024
-_REQUESTS = 16
 _LFS = b"version https://git-lfs.github.com/spec/"
 _RESTORE = "Restore the file from a copy, or download it again."
 _MALFORMED = (
@@ -169,15 +167,14 @@ class _RemoteSource(FileSource):
         inside = sorted(at for at in positions if 0 <= at < self.size)
         groups = [list(near) for _, near in itertools.groupby(inside, lambda at: at >> 20)]
 
-        def fetch(near: list[int]) -> dict[int, bytes]:
+        def fetch(near: list[int]) -> None:
             self.ledger.advance(1)
             data = self._remote.read(near[0], near[-1] + _HEADER_BYTES - near[0])
-            return {at: data[at - near[0] : at - near[0] + _HEADER_BYTES] for at in near}
+            for at in near:
+                self._headers[at] = data[at - near[0] : at - near[0] + _HEADER_BYTES]
 
         if len(inside) > 1:
-            with ThreadPoolExecutor(_REQUESTS) as pool:
-                for headers in pool.map(fetch, groups):
-                    self._headers |= headers
+            self._folder.each(fetch, groups)
 
 
 def _stamp(file: File) -> tuple[int, ...]:
@@ -248,7 +245,9 @@ class Files:
             raise source.corrupt(f"has {source.size:,} bytes, over the limit of {MAX_TEXT_BYTES:,}")
         data = source.head(source.size)
         with parsing(source.path, "text"):
-            return data.decode(json.detect_encoding(data)).strip()
+            if not (text := data.decode(json.detect_encoding(data)).strip()):
+                raise source.corrupt("is empty")
+        return text
 
     def json(self, name: str) -> Any:
         with parsing(self / name, "valid JSON"):

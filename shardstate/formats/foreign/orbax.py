@@ -73,11 +73,17 @@ def _tree(files: Files) -> Any:
     with parsing(files / _TREE, "valid Orbax metadata"):
         store, leaves = _Store(files, metadata), {}
         for entry in metadata["tree_metadata"].values():
-            path = tuple(_KEY_TYPES[key["key_type"]](key["key"]) for key in entry["key_metadata"])
+            path = tuple(map(_key, entry["key_metadata"]))
             if (name := ".".join(map(str, path))) in leaves:
                 raise ValueError(f"two leaves are stored under the name {name!r}")
             leaves[name] = path, store.start(name, entry["value_metadata"])
         return _with_lists(nest((path, finish()) for path, finish in leaves.values()))
+
+
+def _key(about: dict[str, Any]) -> Any:
+    if (kind := about["key_type"]) not in _KEY_TYPES:
+        raise ValueError(f"a key_type is {kind!r:.40}, and not 1 or 2")
+    return _KEY_TYPES[kind](about["key"])
 
 
 def _with_lists(node: Any) -> Any:
