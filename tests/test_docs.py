@@ -85,7 +85,7 @@ def test_the_readme_lists_every_page():
 def files_named(page):
     """Source files and folders in backticks, and the modules and scripts that commands run."""
     text = page.read_text()
-    yield from re.findall(r"`([\w./]+\.(?:py|cpp|cu|h))`", text)
+    yield from re.findall(r"`([\w./]+\.(?:py|cpp|cu|h|txt))`", text)
     yield from re.findall(r"python ([\w/]+\.py)", text)
     for module in re.findall(r"python -m ((?:benchmarks|tests)[\w.]*\w)", text):
         yield module.replace(".", "/")
