@@ -27,6 +27,7 @@ CONTESTS = {
         many_ranks.columns,
         many_ranks.fsdp,
         many_ranks.replicas,
+        one_process.planning,
     )
 }
 
@@ -39,7 +40,7 @@ def parse(arguments):
     add("--disk", type=Path, default=".", help="a folder on the disk to measure")
     add("--tmpfs", type=Path, default="/dev/shm", help="a folder in memory, with 4 GB free")
     add("--scale", type=positive(float), default=1, help="of the states' sizes")
-    add("--patience", type=positive(float), default=15, help="a peer's seconds at one contest")
+    add("--patience", type=positive(float), default=10, help="a peer's seconds at one contest")
     add("--out", type=Path, default="build/benchmark", help="writes OUT.json and OUT.svg")
     add("--redraw", type=Path, metavar="JSON", help="report earlier results, and run nothing")
     args = parser.parse_args(arguments)

@@ -2,10 +2,13 @@
 
 import torch
 
-from benchmarks.common import gpt2_shapes, on_ranks, random_state
+from benchmarks.common import gpt2_shapes, on_ranks, random_state, timed
+from benchmarks.scale import RANKS, forget
 from benchmarks.suite.field import CONTENDERS, is_peer
 from benchmarks.suite.limits import Raw, accepts_direct_io
 from benchmarks.suite.work import Work, empty_folder, set_cache
+from tests import crowd
+from tests.scale import OnAMesh, plan
 
 _SMALL_LEAF = "h.6.ln_1.weight"
 
@@ -109,3 +112,19 @@ def _stall(settings):
         figure: {name.replace("buffered", "a copy"): it for name, it in by_name.items()}
         for figure, by_name in figures.items()
     }
+
+
+def planning(settings):
+    """What one rank works out before it writes 1,000 leaves. The other ranks are simulated."""
+    job = OnAMesh(max(round(1000 * settings.scale), 1), RANKS, "fsdp x tp")
+    with empty_folder(settings.tmpfs / "planning") as root:
+        save = crowd.Save(job, root / "checkpoint", replicas="trust")
+        save.run()
+        megabytes = (save.path / "manifest.msgpack").stat().st_size / 1e6
+
+    def turn(name, contender):
+        tree = job.tree(15)
+        forget()
+        return {"plan": timed(lambda: plan(tree, save.parts, 15))[0], "manifest.size": megabytes}
+
+    return settings.contest(turn, ["shardstate"])

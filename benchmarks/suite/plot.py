@@ -8,7 +8,7 @@ _PANELS = {"disk": ("save", "cold"), "tmpfs": ("save", "into"), "small": ("save"
 
 # Middle tones on no background, which read on a light page and on a dark one.
 _TEXT, _PEER, _OURS = "#7a828c", "#8b949e", "#2f81f7"
-_NAMES, _PANEL, _BAR, _LINE, _TITLE = 130, 230, 165, 18, 34
+_NAMES, _PANEL, _BAR, _LINE, _TITLE = 142, 230, 165, 18, 34
 
 
 def svg(results):

@@ -4,7 +4,7 @@ from benchmarks.common import Timing, table
 from benchmarks.suite.field import is_peer
 from benchmarks.suite.rows import ROWS, best, is_limit
 
-_UNITS = {"": "s", "memory": "peak MiB", "read": "read over needed"}
+_UNITS = {"": "s", "memory": "peak MiB", "read": "read over needed", "size": "MB"}
 # Of the memory figures, which are all in the results, these two say enough.
 _MEMORY_SHOWN = ("save.memory", "into.memory")
 
@@ -35,12 +35,12 @@ def summary(results):
     lines = []
     for row in ROWS:
         found = row.found_in(results)
-        if row.ours not in found:
+        if row.contest not in results["contests"]:
             continue
         peer = best(found, is_peer)
         cells = [_cell(found, name) for name in (row.ours, best(found, is_limit), "DCP", peer)]
         cells[-1] += f", {peer}" if peer else ""
-        verdicts = [_verdict(target, found[row.ours], found) for target in row.targets]
+        verdicts = [_verdict(target, found.get(row.ours), found) for target in row.targets]
         lines.append([row.title, *cells, "; ".join(verdicts)])
     return table(["Work", "shardstate", "Limit", "DCP", "Best peer", "Target: measured"], lines)
 
@@ -53,6 +53,6 @@ def _cell(found, name):
 
 
 def _verdict(target, ours, found):
-    if not (judged := target.judge(ours, found)):
+    if not (judged := ours and target.judge(ours, found)):
         return f"{target.text}: not measured"
     return f"{target.text}: {judged[0]}, {'met' if judged[1] else 'MISSED'}"

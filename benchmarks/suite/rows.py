@@ -100,4 +100,6 @@ ROWS = [
     Row("columns", "load.read", f"The same, cooperative: {_READ}", (at_most(1.05),), _TOGETHER),
     Row("fsdp", "save", "FSDP2 with Adam, 4 ranks: save", over_dcp(2)),
     Row("replicas", "compare", "DDP, 2 ranks: comparing replicas", (over_limit(1, "one pass"),)),
+    Row("planning", "plan", "Planning on 16,384 ranks, simulated", (at_most(1, " s"),)),
+    Row("planning", "manifest.size", "The same: MB of manifest", (at_most(2),)),
 ]

@@ -1,6 +1,7 @@
 """A state to save and load, the check of its values, and the conditions of one measurement."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import shutil
@@ -14,6 +15,9 @@ import shardstate as ss
 from benchmarks.common import bytes_read, timed
 from benchmarks.suite.limits import Raw, pages
 from tests.peak import peak_growth
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class WrongValues(Exception):
@@ -78,11 +82,11 @@ class Work:
 
 
 def same(a, b):
+    """Bit for bit."""
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    a, b = (it.reshape(-1).numpy().view("u4") for it in (a, b))
-    step = 1 << 18
-    return all((a[at : at + step] == b[at : at + step]).all() for at in range(0, len(a), step))
+    a, b = a.contiguous(), b.contiguous()
+    return not _memcmp(a.data_ptr(), b.data_ptr(), a.nbytes)
 
 
 def set_cache(folder, warm):
