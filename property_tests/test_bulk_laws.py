@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import shardstate as ss
 from shardstate.formats.own.decode import read_manifest
+from shardstate.live.describe import Description, Section
 from shardstate.live.fit import containers, waiting
+from shardstate.live.scan import Scan
 from shardstate.storage import open_folder
 from shardstate.testing.tree_strategies import trees
 from shardstate.tree import edit, structure
@@ -92,6 +94,24 @@ def test_tensors_fare_alike_in_bulk_and_one_by_one(nested, cast, strict):
             mock.patch.object(waiting, "_judge", return_value=((), 0)),
         ):
             assert outcome(path, nested, {"cast": cast, "strict": strict}) == in_bulk
+
+
+@settings(max_examples=100)
+@given(st.lists(kinds, max_size=8), st.booleans())
+def test_a_usual_tensor_is_described_as_any_other_is(names, twice):
+    shared = torch.zeros(4, 4)
+    tree = [TARGETS[name](shared) for name in names] * (1 + twice)
+
+    def described():
+        try:
+            description = Description(Scan(tree))
+        except ss.Error as error:
+            return str(error)
+        return description.pack(), [held.local.data_ptr() for held in description.helds]
+
+    quickly = described()
+    with mock.patch.object(Section, "add_usual", return_value=None):
+        assert described() == quickly
 
 
 @settings(max_examples=100)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,20 +33,24 @@ class Buffers:
         self.tensors = tuple(tensors)
         self.stored = {i: dtype for i, dtype in stored.items() if dtype != tensors[i].dtype}
 
+        def each(get: Callable[[Any], Any]) -> Iterator[Any]:
+            return map(get, self.tensors)
+
         # All of one tensor at a time: to fetch it into the cache again costs as much as a call.
-        facts = (
-            (
-                tensor.data_ptr(),
-                tensor.element_size(),
-                tensor.untyped_storage().nbytes(),
-                tensor.storage_offset(),
-                tensor.is_conj() or tensor.is_neg(),
-                tensor.is_cpu,
-            )
-            for tensor in self.tensors
+        facts = zip(
+            each(torch.Tensor.data_ptr),
+            map(_signed_itemsize, each(attrgetter("dtype"))),
+            map(torch.UntypedStorage.nbytes, each(torch.Tensor.untyped_storage)),
+            each(torch.Tensor.storage_offset),
+            each(torch.Tensor.is_neg),
+            each(attrgetter("is_cpu")),
+            strict=True,
         )
         table = np.fromiter(itertools.chain.from_iterable(facts), np.int64, 6 * len(self.tensors))
-        address, itemsize, storage_bytes, offset, flipped, on_cpu = table.reshape(-1, 6).T.copy()
+        address, signed, storage_bytes, offset, flipped, on_cpu = table.reshape(-1, 6).T.copy()
+        for i in np.flatnonzero(signed < 0).tolist():
+            flipped[i] |= self.tensors[i].is_conj()
+        itemsize = np.abs(signed)
         self.address: Ints = address
         self.itemsize: Ints = itemsize
         """Bytes of one element in the stream."""
@@ -70,3 +77,9 @@ class Buffers:
 
     def __len__(self) -> int:
         return len(self.tensors)
+
+
+@functools.cache
+def _signed_itemsize(dtype: torch.dtype) -> int:
+    """Negative for the complex dtypes, as only those can be conjugate."""
+    return -dtype.itemsize if dtype.is_complex else dtype.itemsize

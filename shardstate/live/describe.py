@@ -23,7 +23,7 @@ import torch
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.box import Shape
 from shardstate.layout.piece import Piece
-from shardstate.live.held import ARRAYS, WHOLE, Held, Ties, hold
+from shardstate.live.held import ARRAYS, PLAIN, WHOLE, Held, Ties, hold
 from shardstate.live.objects.base import Stateful
 from shardstate.live.objects.rng import RNGState
 from shardstate.live.scan import Scan
@@ -65,6 +65,23 @@ class Section:
     ties: Ties[int] = field(default_factory=Ties)
     idle: dict[Any, int] = field(default_factory=dict)
     """The Pieces that hold nothing."""
+    forms: dict[tuple[Shape, torch.dtype], tuple[Shape, str]] = field(default_factory=dict)
+    """The shapes and dtypes of plain tensors that `hold` has accepted, and its words for them."""
+
+    def add_usual(self, tensor: torch.Tensor, role: int) -> int | None:
+        """Add a plain tensor that has data, a known form and no tie. None for any other."""
+        try:
+            form = self.forms.get((tensor.shape, tensor.dtype))
+            if form is None or not tensor.untyped_storage().data_ptr():
+                return None
+        except RuntimeError:  # A nested tensor has no shape, and an MKL-DNN one no storage.
+            return None
+        held, number = Held(form[0], form[1], WHOLE, (tensor,), tensor), len(self.helds)
+        if self.ties.first_at(tensor.data_ptr(), held, number) != number:
+            return None
+        self.helds.append(held)
+        self.roles.append(role if type(tensor) is torch.Tensor else Role.MUST_AGREE)
+        return number
 
 
 @dataclass(slots=True)
@@ -182,10 +199,15 @@ class Description:
         roles = getattr(node.source, "_roles", {}) if node.kind == "ordereddict" else {}
         if "metadata" in node.attrs and not hasattr(node.source, "_roles"):
             self.shares_values = True
-        children = []
+        # A usual tensor needs no path, unless the path is wanted for its own sake.
+        is_quick = not self._select and self._sources is None and self._section is self._common
+        usual, add_usual = PLAIN if is_quick else (), self._common.add_usual
+        children: list[Any] = []
         for key, child in zip(node.keys, node.children, strict=True):
-            own = _ROLES[roles[key]] if key in roles else role
-            if not self._select and isinstance(child, ARRAYS):
+            own = _ROLES[roles[key]] if roles and key in roles else role
+            if type(child) in usual and (number := add_usual(child, own)) is not None:
+                children.append(number)
+            elif not self._select and isinstance(child, ARRAYS):
                 children.append(self._array(child, (*path, key), own))
             elif is_custom and key == CONTEXT:
                 children.append(self._context(node, child, (*path, key)))
@@ -257,6 +279,8 @@ class Description:
                     f"{show(path)}: this tensor has no data: it is on the meta device, or its "
                     "storage was freed. Materialise it, or leave it out with select=."
                 )
+        if type(leaf) in PLAIN and leaf.numel():
+            section.forms[leaf.shape, leaf.dtype] = held.shape, held.dtype
         must_agree = held.boxes is not WHOLE or (
             type(leaf) is not torch.Tensor and isinstance(leaf, torch.nn.Parameter)
         )

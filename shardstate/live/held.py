@@ -58,12 +58,13 @@ class Held:
 
 def views_of(held: Iterable[tuple[int, int | None, Held]]) -> tuple[Views, list[torch.Tensor]]:
     """The planner's views, and the engine's buffers, for (array, row, what is held of it)."""
-    views, tensors = Views(), []
+    views, tensors = Views(), list[torch.Tensor]()
+    arrays, boxes, strides = views.arrays, views.boxes, views.strides
     for array, row, own in held:
         if row is None and len(own.tensors) == 1:
-            views.arrays.append(array)
-            views.boxes += own.boxes
-            views.strides.append(own.tensors[0].stride())
+            arrays.append(array)
+            boxes += own.boxes
+            strides.append(own.tensors[0].stride())
             tensors += own.tensors
             continue
         for box, tensor in zip(own.boxes, own.tensors, strict=True):
@@ -227,6 +228,10 @@ class Ties(Generic[_T]):
         else:
             # Empty and meta tensors have no address, and their storage stands in for one.
             address = (not local.is_meta and local.data_ptr()) or -local.untyped_storage()._cdata
+        return self.first_at(address, held, value)
+
+    def first_at(self, address: int, held: Held, value: _T) -> _T:
+        """`first`, for a tensor that is known to have data at ``address``."""
         other = self._held_at.setdefault(address, held)
         if other is held or _identity(other) == (identity := _identity(held)):
             return self._value_at.setdefault(address, value)

@@ -118,6 +118,8 @@ class Reader:
 
     def _are_many_whole_pieces(self, views: Views) -> bool:
         """A whole view may be sized by the manifest alone, the others only by a template."""
+        if int(self._pieces.max(initial=0)) * len(views.arrays) <= _MANY_PIECES:
+            return False
         pieces = self._pieces[self._catalog.form_of[views.arrays]]
         if pieces.sum() <= _MANY_PIECES:
             return False
