@@ -19,7 +19,8 @@ from shardstate.layout.sharding import Sharding
 from shardstate.live import scan, templates
 from shardstate.live.dtensors import window_of
 from shardstate.live.fit.report import Report
-from shardstate.live.held import ARRAYS, Ties, dtype_name, hold, numpy_form
+from shardstate.live.held import ARRAYS, dtype_name, hold, numpy_form
+from shardstate.live.ties import Ties
 from shardstate.plan.catalog import Catalog, Form
 from shardstate.plan.coverage import flaw
 from shardstate.plan.streams import Streams, merge_reads

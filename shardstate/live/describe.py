@@ -23,11 +23,12 @@ import torch
 from shardstate.errors import InvalidError, UnsupportedError
 from shardstate.layout.box import Shape
 from shardstate.layout.piece import Piece
-from shardstate.live.held import ARRAYS, PLAIN, WHOLE, Held, Ties, hold
+from shardstate.live.held import ARRAYS, PLAIN, WHOLE, Held, hold
 from shardstate.live.objects.base import Stateful
 from shardstate.live.objects.rng import RNGState
 from shardstate.live.scan import Scan
 from shardstate.live.seats import Scheme, Seat
+from shardstate.live.ties import Ties
 from shardstate.tree import edit, registry, structure, values
 from shardstate.tree.globs import Selector
 from shardstate.tree.nodes import CONTEXT, MAPPINGS, MAX_DEPTH, SEQUENCES, Node, loose_attributes

@@ -20,7 +20,8 @@ from shardstate.layout.piece import Window
 from shardstate.layout.pieces import Ints
 from shardstate.layout.sharding import Sharding
 from shardstate.live import scan, templates
-from shardstate.live.held import ARRAYS, Ties, hold
+from shardstate.live.held import ARRAYS, hold
+from shardstate.live.ties import Ties
 from shardstate.text import size, table
 from shardstate.tree.globs import near_miss
 from shardstate.tree.paths import KeyPath, Keys, show

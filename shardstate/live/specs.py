@@ -17,8 +17,9 @@ from shardstate.layout.rules import Rule, fsdp
 from shardstate.layout.sharding import Sharding
 from shardstate.live import scan, templates
 from shardstate.live.composites import open_composite
-from shardstate.live.held import ARRAYS, Ties, hold
+from shardstate.live.held import ARRAYS, hold
 from shardstate.live.split import pure
+from shardstate.live.ties import Ties
 from shardstate.tree.flat import flatten, map_leaves
 from shardstate.tree.globs import Glob, near_miss
 from shardstate.tree.nodes import open_node

@@ -18,10 +18,11 @@ from shardstate.layout.abstract import Abstract
 from shardstate.layout.piece import Piece
 from shardstate.layout.sharding import Sharding
 from shardstate.live.dtensors import Shard, Shardings
-from shardstate.live.held import Ties, hold
+from shardstate.live.held import hold
 from shardstate.live.move.gather import gather
 from shardstate.live.move.shard import shard
 from shardstate.live.team import StoreGroup
+from shardstate.live.ties import Ties
 from shardstate.storage import PathLike
 from shardstate.testing import parts
 from shardstate.testing.compare import assert_equal

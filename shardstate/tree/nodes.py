@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Sequence
@@ -264,7 +265,7 @@ def _refill(container: Any, node: Node, keys: Sequence[Any], values: Sequence[An
         for key, value in zip(keys, values, strict=True):
             base.__setitem__(container, key, value)
         if "metadata" in node.attrs:
-            own["_metadata"] = collections.OrderedDict(_copied(node.attrs["metadata"]))
+            own["_metadata"] = _copied(node.attrs["metadata"])
     else:
         dict.update(container, zip(keys, values, strict=True))
     if mirrored:
@@ -272,11 +273,14 @@ def _refill(container: Any, node: Node, keys: Sequence[Any], values: Sequence[An
     return container
 
 
-def _copied(value: Any) -> Any:
-    """A deep copy, quickly made of a state dict's metadata: a small dict for each module."""
-    if type(value) is not dict:
-        return copy.deepcopy(value)
-    return {key: item if type(item) is int else _copied(item) for key, item in value.items()}
+def _copied(metadata: dict[Any, Any]) -> collections.OrderedDict[Any, Any]:
+    """A deep copy. Most entries are as ``{"version": 1}``, and there is one for each module."""
+    entries = metadata.values()
+    is_flat = set(map(type, entries)) == {dict} and {int}.issuperset(
+        map(type, itertools.chain.from_iterable(map(dict.values, entries)))
+    )
+    copies = map(dict.copy if is_flat else copy.deepcopy, entries)
+    return collections.OrderedDict(zip(metadata, copies, strict=True))
 
 
 def is_mutable(node: Node) -> bool:

@@ -136,12 +136,11 @@ def decode(code: Any, member: Callable[[str, Any], Any] | None = None, depth: in
     try:
         if type(code) is not list or depth > MAX_DEPTH:
             raise ValueError
+        # A state dict's metadata has one such dict for each module.
+        if len(code) == 3 and code[0] == "dict" and type(code[1]) is str and type(code[2]) is int:
+            return {code[1]: code[2]}
         tag, *args = code
-        if not SCALARS.issuperset(map(type, args)):
-            args = [a if type(a) in SCALARS else decode(a, member, depth + 1) for a in args]
-        if tag == "dict":
-            # A state dict's metadata has one of these for each module.
-            return {args[0]: args[1]} if len(args) == 2 else _DECODERS[tag](*args)
+        args = [a if type(a) in SCALARS else decode(a, member, depth + 1) for a in args]
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](args)
         if tag == "enum":

@@ -9,7 +9,8 @@ import torch
 
 from shardstate.errors import InvalidError
 from shardstate.live import scan
-from shardstate.live.held import Ties, hold
+from shardstate.live.held import hold
+from shardstate.live.ties import Ties
 from shardstate.tree.paths import Keys
 from shardstate.zero.state import State, static_of
 

@@ -11,6 +11,7 @@ import numpy as np
 from shardstate.errors import InvalidError
 from shardstate.formats.own.manifest import MAX_BYTES, MAX_STORED_DIMS, Manifest, within_limits
 from shardstate.layout.pieces import Grid
+from shardstate.live.collector import gc_paused
 from shardstate.plan.catalog import Form
 from shardstate.plan.copies import BLOCK_BYTES, Ints
 from shardstate.tree import structure
@@ -24,6 +25,7 @@ MAGIC = b"\xa6format\xaashardstate"
 """The first field of every manifest. It follows the map's header, of 1, 3 or 5 bytes."""
 
 
+@gc_paused()
 def encode(manifest: Manifest) -> bytes:
     rank_lists: dict[bytes, tuple[int, Ints]] = {}
 

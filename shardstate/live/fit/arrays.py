@@ -21,7 +21,8 @@ from shardstate.live.fit.base import Later, Options, Ref, Stored
 from shardstate.live.fit.fills import Fills, overlapping, overlaps_itself
 from shardstate.live.fit.report import Report
 from shardstate.live.fit.waiting import Unusual, Waiting
-from shardstate.live.held import PLAIN, WHOLE, Held, Ties, can_alias, hold
+from shardstate.live.held import PLAIN, WHOLE, Held, can_alias, hold
+from shardstate.live.ties import Ties
 from shardstate.plan.transfers import Views
 from shardstate.tree import values
 from shardstate.tree.paths import Keys, show

@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from shardstate.layout.abstract import Abstract
-from shardstate.live.held import ARRAYS, Ties
+from shardstate.live.held import ARRAYS
+from shardstate.live.ties import Ties
 from shardstate.tree.nodes import MAPPINGS, Node
 from shardstate.tree.paths import Keys
 

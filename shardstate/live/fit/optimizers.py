@@ -245,9 +245,10 @@ class _Optimizer:
                 return scan.original(old)
             return self._fit.fresh(stored, path, Ask.EXTRA, device=self._device(param))
         existing = _items(old)
-        results = {k: scan.original(child) for k, child in existing.items() if stored.partial}
-        for key, child in _items(stored).items():
-            results[key] = self._slots(existing.get(key), child, param, (*path, key))
+        results = {k: scan.original(it) for k, it in existing.items()} if stored.partial else {}
+        for key, child in zip(stored.keys, stored.children, strict=True):
+            fitter = self._slot if type(child) is int else self._slots
+            results[key] = fitter(existing.get(key), child, param, (*path, key))
         return fresh.build(stored, results, path)
 
     def _slot(self, old: Any, ref: Any, param: Any, path: Keys) -> Any:

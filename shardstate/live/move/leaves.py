@@ -15,11 +15,12 @@ from shardstate.layout.box import Shape, dense_strides
 from shardstate.layout.piece import Piece
 from shardstate.live import scan
 from shardstate.live.dtensors import Shard, is_dtensor
-from shardstate.live.held import WHOLE, Held, Ties, dtype_name, hold
+from shardstate.live.held import WHOLE, Held, dtype_name, hold
 from shardstate.live.objects.base import Stateful
 from shardstate.live.objects.modules import ModuleState
 from shardstate.live.objects.rng import RNGState
 from shardstate.live.split import pure
+from shardstate.live.ties import Ties
 from shardstate.tree import nodes
 from shardstate.tree.nodes import COMPOSITES, CONTEXT, Node
 from shardstate.tree.paths import Keys, show
