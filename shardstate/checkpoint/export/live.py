@@ -52,8 +52,7 @@ def live_source(tree: Any, rules: Rules, team: Team) -> Source:
     try:
         views, buffers = check_replicas(team, union, description.held, "keep")
     except MismatchError as error:
-        # The message is a save's, and ends with an option that only a save has.
-        error.args = (str(error).partition(" replicas=")[0].replace("was saved", "was exported"),)
+        error.args = (str(error).replace("was saved", "was exported"),)
         raise
     return Source(
         rules.apply(union.tree, scan.leaves(scanned.root)),
