@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 import shardstate as ss
-from shardstate.formats.own import commit
+from shardstate.engine import Progress
+from shardstate.formats.own import commit, names, write
+from shardstate.storage import open_folder
 from shardstate.testing import assert_equal
 from tests import files
 from tests.files import MANIFEST, FileSystem
@@ -357,6 +359,13 @@ def test_a_blob_that_rank_0_never_sees(path, monkeypatch):
     monkeypatch.setattr(commit, "VISIBLE_WITHIN_S", 0.1)
     assert all("Rank 0 does not see" in str(error) for error in overwrite(path, hook))
     assert version_at(path) == OLD
+
+
+def test_among_many_blobs_just_the_missing_and_the_short_are_found(tmp_path):
+    blobs = write.blob_list(names.new_save_id(), [[write.Receipt(1, 0, 0, b"")]] * 300)
+    for blob in set(range(300)) - {0, 64}:
+        (tmp_path / blobs.name(blob)).write_bytes(bytes(blobs.file_bytes(blob) - (blob == 299)))
+    assert commit.doubtful_blobs(open_folder(tmp_path, None), blobs, Progress()) == [0, 64, 299]
 
 
 def test_a_folder_for_each_rank(tmp_path, monkeypatch):

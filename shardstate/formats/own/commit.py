@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from functools import partial
 
 from shardstate.engine.progress import Progress
 from shardstate.errors import Error, InvalidError, NotFoundError, StorageError
@@ -22,11 +23,15 @@ from shardstate.formats.own.decode import has_magic, read_manifest
 from shardstate.formats.own.encode import encode
 from shardstate.formats.own.manifest import NAME, Blobs, Manifest
 from shardstate.storage import Folder
+from shardstate.storage.flight import Flight
 from shardstate.storage.local import UNFINISHED, LocalFolder
 from shardstate.storage.remote import RemoteFolder
 
 VISIBLE_WITHIN_S = 10.0
 """How long a network file system may take to show one rank what another has written."""
+
+_JOBS = 16
+_LOOKS_PER_JOB = 64
 
 _SHARE = "All ranks must pass the same path, in a bucket or on a file system that they share."
 
@@ -201,13 +206,22 @@ def discard_saves(
     folder.abort_uploads(lambda name: names.save_id_of(name) not in spared, progress)
 
 
-def unlisted_blobs(folder: Folder, blobs: Blobs) -> Sequence[int]:
-    """The blobs whose sizes need a look. An object store's listing vouches for most at once."""
+def doubtful_blobs(folder: Folder, blobs: Blobs, progress: Progress) -> list[int]:
+    """The blobs that do not show at their sizes at a first look."""
     every = range(len(blobs.rank))
-    if not (folder.is_remote and every):
-        return every
-    sizes = folder.sizes()
-    return [blob for blob in every if sizes.get(blobs.name(blob)) != blobs.file_bytes(blob)]
+    size = folder.sizes().get if folder.is_remote and every else folder.size
+
+    def among(some: range) -> list[int]:
+        return [blob for blob in some if size(blobs.name(blob)) != blobs.file_bytes(blob)]
+
+    if folder.is_remote or len(every) <= _LOOKS_PER_JOB:
+        return among(every)
+    # On a network file system each look is a round trip, so many are made at once.
+    found: list[int] = []
+    with Flight(_JOBS, progress) as flight:
+        for first in every[::_LOOKS_PER_JOB]:
+            flight.start(partial(among, every[first : first + _LOOKS_PER_JOB]), found.extend)
+    return sorted(found)
 
 
 def await_blobs(folder: Folder, blobs: Blobs, progress: Progress) -> None:
@@ -220,7 +234,7 @@ def await_blobs(folder: Folder, blobs: Blobs, progress: Progress) -> None:
                 f"committed. {_SHARE}"
             )
 
-    for blob in unlisted_blobs(folder, blobs):
+    for blob in doubtful_blobs(folder, blobs, progress):
         await_blob(blobs.name(blob), blobs.file_bytes(blob))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardstate import engine
 from shardstate.engine.progress import Progress
-from shardstate.formats.own.commit import unlisted_blobs
+from shardstate.formats.own.commit import doubtful_blobs
 from shardstate.formats.own.decode import filled_pieces
 from shardstate.formats.own.manifest import Manifest
 from shardstate.formats.own.stream import Stream, Trailers
@@ -98,12 +98,10 @@ class Reader:
         """Raise if a blob is missing, or is not as large as the manifest says."""
         for save, blobs in enumerate([] if self._sizes_checked else self._manifest._saves):
             home = self._folder.sibling(blobs.folder) if blobs.folder else self._folder
-            for blob in unlisted_blobs(home, blobs):
-                self._progress.advance()
-                if home.size(blobs.name(blob)) != blobs.file_bytes(blob):
-                    rank = int(blobs.rank[blob])
-                    with self._stream(save, rank, self._written_by(save, rank)) as stream:
-                        stream.open(stream.blobs.index(blob))
+            for blob in doubtful_blobs(home, blobs, self._progress):
+                rank = int(blobs.rank[blob])
+                with self._stream(save, rank, self._written_by(save, rank)) as stream:
+                    stream.open(stream.blobs.index(blob))
         self._sizes_checked = True
 
     def _stream(self, save: int, rank: int, arrays: Ints) -> Stream:
