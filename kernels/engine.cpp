@@ -16,13 +16,13 @@
 namespace shardstate {
 namespace {
 
-// A task is what a thread claims at once, and what one direct transfer moves.
-constexpr int64_t kStepsPerTask = 8;
-
 // Threads mostly sleep in direct I/O, so the device needs this many even if cores are fewer.
 constexpr int64_t kDirectThreads = 4;
 
-int64_t task_bytes(const Job& job) { return kStepsPerTask * job.step_bytes; }
+// A task is what a thread claims at once, and what one direct transfer moves: up to eight steps.
+int64_t task_bytes(const Job& job) {
+  return std::clamp<int64_t>(kHugePageBytes / job.step_bytes, 1, 8) * job.step_bytes;
+}
 
 void add_tasks(const Job& job, Span span, std::vector<Span>& tasks) {
   for (int64_t at = span.begin; at < span.end; at += task_bytes(job)) {

@@ -13,7 +13,7 @@ constexpr int64_t kAbiVersion = 2;
 // Bytes under one checksum. It is also the alignment that direct I/O is given.
 constexpr int64_t kBlockBytes = 4096;
 
-constexpr int64_t kMaxStepBytes = 1 << 20;
+constexpr int64_t kMaxStepBytes = 4 << 20;
 
 // A file that holds the stream from byte `begin` on. Below 0, the file has that much before it.
 struct Segment {

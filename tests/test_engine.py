@@ -70,7 +70,7 @@ def test_crc_paths_agree_on_unaligned_data(nbytes):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
-@pytest.mark.parametrize("shape", [(16, 16), (3, 500), (67, 131), (700, 1030)])
+@pytest.mark.parametrize("shape", [(16, 16), (3, 500), (67, 131), (700, 1030), (40_001, 70)])
 def test_transposed_tensors(fd, dtype, shape):
     tensor = noise(shape[0] * shape[1] * dtype.itemsize).view(dtype).view(shape).T
     checksums = save(fd, [tensor])

@@ -14,10 +14,12 @@ from shardstate.engine.progress import CancelledError
 from shardstate.engine.settings import threads
 from shardstate.engine.stream import DamagedError, FileError, Job
 from shardstate.engine.windows import Window, clipped
-from shardstate.plan.copies import Copies, Ints
+from shardstate.plan.copies import BLOCK_BYTES, Copies, Ints
 
 STEP_BYTES = 256 << 10
 """What a thread handles at a time. It should fit in a core's own cache."""
+_MAX_STEP_BYTES = 4 << 20
+_LINE_BYTES = 64
 
 
 def describe(copies: Copies, buffers: Buffers, packing: bool) -> Ints:
@@ -71,7 +73,7 @@ def _on_window(function: Any, descriptors: Ints, window: Window, *arguments: Any
         span_count=1,
         progress=ctypes.addressof(progress),
         threads=threads(),
-        step_bytes=STEP_BYTES,
+        step_bytes=_step_bytes(descriptors),
     )
     _check(function(job, window.memory.data_ptr(), *arguments))
 
@@ -93,10 +95,31 @@ def run(kernels: ctypes.CDLL, job: Job, spans: Ints, descriptors: Ints) -> None:
             span_count=len(spans),
             progress=ctypes.addressof(job.progress.cells),
             threads=threads(),
-            step_bytes=STEP_BYTES,
+            step_bytes=_step_bytes(descriptors),
         )
     )
     _check(outcome)
+
+
+def _step_bytes(descriptors: Ints) -> int:
+    """A longer step if much of the job is wide transposes.
+
+    Their tiles use whole cache lines of memory only if a step holds enough rows of the stream.
+    """
+    itemsize = descriptors[:, 2:3]
+    shape, *strides = np.split(descriptors[:, 3:], 3, axis=1)
+    if shape.shape[1] < 2:
+        return STEP_BYTES
+    fine, coarse = np.minimum(*strides), np.maximum(*strides)
+    # Of a transpose's two dims, the outer one in the stream is contiguous in memory.
+    turned = (fine == itemsize) & (shape > 1)
+    turned[:, -1] = False
+    wanted = (turned * coarse * np.minimum(shape, _LINE_BYTES // itemsize)).max(axis=1, initial=0)
+    nbytes, wide = shape.prod(axis=1) * itemsize[:, 0], wanted > STEP_BYTES
+    if 8 * nbytes[wide].sum() <= nbytes.sum():
+        return STEP_BYTES
+    # Several tiles deep, since those at a step's ends are ragged.
+    return min(4 * int(wanted.max()), _MAX_STEP_BYTES) // BLOCK_BYTES * BLOCK_BYTES
 
 
 def _check(outcome: library.Outcome) -> None:
