@@ -54,9 +54,9 @@ class Timing:
         return statistics.median(self.seconds)
 
     def __str__(self):
-        if min(self.seconds) == max(self.seconds):
-            return f"{self.median:.3g}"
-        return f"{self.median:.3g} ({min(self.seconds):.3g}-{max(self.seconds):.3g})"
+        found = self.median, min(self.seconds), max(self.seconds)
+        median, least, most = (f"{float(f'{it:.3g}'):g}" for it in found)
+        return median if least == most else f"{median} ({least}-{most})"
 
 
 def timed(call):

@@ -54,8 +54,12 @@ def _save_and_load(settings, root, tree, names, loads, leaf=None):
 
         def measure(what, verb, *args):
             found, result = work.measure(lambda: verb(folder, *args))
-            figures.update({what: found["seconds"], f"{what}.memory": found["bytes"] / 2**20})
+            figures.update({what: found["seconds"], f"{what}.memory": found["bytes"] >> 20})
             return result
+
+        def is_far_behind():
+            """A peer whose first load was this slow is spared the load into new tensors."""
+            return is_peer(name) and figures[loads[0]] > settings.patience / 2
 
         with empty_folder(root / "checkpoint") as folder:
             measure("save", contender.save, state)
@@ -66,7 +70,7 @@ def _save_and_load(settings, root, tree, names, loads, leaf=None):
                     work.wipe(contender)
                     measure(how, contender.load_into, state)
                     work.check(name)
-                elif contender.load:
+                elif contender.load and not is_far_behind():
                     work.check(name, measure(how, contender.load, state))
             if leaf and contender.load_leaf:
                 loaded = measure("leaf", contender.load_leaf, leaf, torch.zeros_like(tree[leaf]))
