@@ -247,7 +247,7 @@ def _layout(shape: Shape, kind: Any, owners: Owners, fields: list[Any]) -> Layou
     if kind == "flat":
         [sizes] = fields
         numels = _ints(sizes, MAX_BYTES, "flat sizes")
-        fits = len(sizes) == len(owners) and numels.all() and sum(sizes) == math.prod(shape)
+        fits = len(sizes) == len(owners) and all(sizes) and sum(sizes) == math.prod(shape)
         _require(fits, f"flat pieces do not fit their shape {shape} or their {len(owners)} ranks")
         boxes = Boxes.flat(shape, numels, owners)
         _require((boxes.numels() == numels).all(), f"a flat piece is no box of its shape {shape}")

@@ -37,11 +37,12 @@ def fit_container(fit: Fit, target: Node, stored: Node, path: Keys, scope: Scope
         room = f"a deque with maxlen={target.attrs['maxlen']} in the target"
         fit.report.problem(path, f"{len(stored.children)} items in the checkpoint, {room}")
         return target.source
+    left: dict[Any, Any] = {}
     if scope.edit and not scope.lenient and _are_plain_pairs(target, stored):
         fit.arrays.waiting.add_all(target.children, stored.children, path, stored.keys)
         if "metadata" not in stored.attrs:
             return target.source
-        results, left = dict(zip(target.keys, target.children, strict=True)), {}
+        results = dict(zip(target.keys, target.children, strict=True))
     else:
         results, left = _fit_stored_items(fit, target, stored, path, scope)
     if left and not _drops(fit, target, stored, left, path, scope, top):

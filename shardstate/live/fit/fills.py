@@ -36,7 +36,7 @@ class Fills:
     def lay_out(self) -> tuple[Views, engine.Buffers]:
         """For the planner and the engine: the tensors of ``held``, and then the columns."""
         views, tensors = views_of(
-            (*ref, held) if type(ref) is Row else (ref, None, held) for ref, held in self.held
+            (*ref, held) if isinstance(ref, Row) else (ref, None, held) for ref, held in self.held
         )
         names = [self._stored[array].dtype for array in views.arrays]
         dtypes = {name: getattr(torch, name) for name in set(names)}

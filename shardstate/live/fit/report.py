@@ -87,10 +87,10 @@ class Report:
         world_size = sum(len(ranks) for _, ranks in reports)
         spare = NearMisses(path for path, what, _ in seen_by if what == _UNUSED)
         hints, lines = _MOST_HINTS, []
-        for (path, what, _), ranks in seen_by.items():
+        for (path, what, _), seen in seen_by.items():
             hint = spare.hint(path) if what == _MISSING and hints > 0 else ""
             hints -= what == _MISSING
-            who = f" [rank {listing(map(str, sorted(ranks)), 8)}]" * (len(ranks) < world_size)
+            who = f" [rank {listing(map(str, sorted(seen)), 8)}]" * (len(seen) < world_size)
             lines.append(f"\n  {path}: {what}{hint}{who}")
         difference = f"{source} does not fit the target:{''.join(lines)}\n"
         fatal = any(fatal for _, _, fatal in seen_by)
