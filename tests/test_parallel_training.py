@@ -351,9 +351,16 @@ def test_the_slots_of_a_piece_are_pieces(ranks, tmp_path):
     assert_equal(ss.load(tmp_path)["optim"]["state"]["w"]["exp_avg"], expected[:, 2:4])
 
 
-class Stack(nn.ModuleDict):
+class Stack(nn.Module):
+    """No ``ModuleDict``, which torch 2.11's ``fully_shard`` refuses even with a ``forward``."""
+
+    def __init__(self, layers):
+        super().__init__()
+        for name, layer in layers:
+            self.add_module(name, layer)
+
     def forward(self, x):
-        for layer in self.values():
+        for layer in self.children():
             x = layer(x).tanh()
         return x
 
@@ -367,11 +374,11 @@ def _pipeline(path, save, shards):
     torch.manual_seed(save)
     layers = [(str(n), nn.Linear(3, 3)) for n in range(4)]
     model = Stack(layers[rank * 4 // size : (rank + 1) * 4 // size])
-    for module in (*model.values(), model) if shards > 1 else ():
+    for module in (*model.children(), model) if shards > 1 else ():
         fsdp.fully_shard(module, mesh=grid["shard"])
     groups = [
-        {"params": [layer.weight for layer in model.values()]},
-        {"params": [layer.bias for layer in model.values()], "weight_decay": 0, "lr": 0.1},
+        {"params": [layer.weight for layer in model.children()]},
+        {"params": [layer.bias for layer in model.children()], "weight_decay": 0, "lr": 0.1},
     ]
     optimizer = torch.optim.AdamW(groups, lr=0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
