@@ -62,7 +62,7 @@ def one_leaf(path, times, repeats):
     generator = torch.Generator().manual_seed(0)
     rows, columns = (
         torch.randint(256, (n,), dtype=torch.uint8, generator=generator)
-        for n in (6_700 * times, 65_600)
+        for n in (110_001 * times, 4_000)
     )
     memory = torch.add(rows[:, None], columns).view(-1)
     orders = {
@@ -75,8 +75,8 @@ def one_leaf(path, times, repeats):
         costs[f"save, {saved}"] = cost(lambda source=source: ss.save(path, source))
         memory.zero_()
         costs[f"`load_into`, {loaded}"] = cost(lambda target=target: ss.load_into(path, target))
-        found = memory.view(len(outer), -1).split(64)
-        for block, part in zip(found, outer.split(64), strict=True):
+        found = memory.view(len(outer), -1).split(step := -(-(1 << 20) // len(inner)))
+        for block, part in zip(found, outer.split(step), strict=True):
             assert np.array_equal(block.numpy(), (part[:, None] + inner).numpy())
         for blob in path.iterdir():
             blob.unlink()
