@@ -8,6 +8,7 @@ Every loaded value is checked. "bytes" needs 5 GB of memory, and as much room in
 import itertools
 import math
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -107,6 +108,8 @@ def bricks(whole, ranks, dim):
 
 def boxes(path, times, repeats):
     """Four ranks, as threads, save upright bricks. Three load bricks that lie flat."""
+    # On several cores, threads spend more time handing over the interpreter than planning.
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     side = 16 * round(math.sqrt(1600 * times))
     whole = torch.arange(side * side, dtype=torch.int32).view(side, side)
     saved, wanted, expected = bricks(whole, 4, 0), bricks(0 * whole, 3, 1), bricks(whole, 3, 1)

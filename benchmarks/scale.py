@@ -102,7 +102,7 @@ def llama(path, repeats):
 
 def main():
     parts = {"layouts": layouts, "llama": llama}
-    parser = parser_for(__doc__, parts, repeats=2)
+    parser = parser_for(__doc__, parts, repeats=1)
     parser.add_argument("--directory", default="/dev/shm", help="needs 1 GB, and sparse files")
     args = parser.parse_args()
     print(machine(), end="\n\n")

@@ -138,7 +138,7 @@ class Crowd:
     def __init__(self, size, verb, rounds):
         self.size, self.rounds = size, [*rounds, ("finish", [b""] * size)]
         self._posts = []
-        with metered(Cost()):
+        with mock.patch.object(protocol, "time", Clock()):
             store, progress = HashStore(), engine.Progress()
             members = [follower(store, rank, size, verb, progress) for rank in range(1, size)]
             for step, messages in self.rounds:
@@ -285,9 +285,10 @@ class Save:
 
         def write_blobs(number):
             for name, (nbytes, trailer) in self._files.items() if number == receipts else ():
-                with open(self.path / name, "wb") as file:
-                    file.truncate(nbytes)
-                    os.pwrite(file.fileno(), trailer, nbytes)
+                file = os.open(f"{self.path}/{name}", os.O_CREAT | os.O_WRONLY)
+                os.ftruncate(file, nbytes)
+                os.pwrite(file, trailer, nbytes)
+                os.close(file)
 
         receipts = len(self.crowd.rounds) - 2
         shutil.rmtree(self.path, ignore_errors=True)

@@ -78,9 +78,9 @@ class Report:
         labelled = zip(self.unused, self._labels(stored), strict=True) if nowhere else ()
         unplaced = [(show(path), _UNUSED, False) for path, label in labelled if label in nowhere]
         seen_by: dict[tuple[str, str, bool], list[int]] = {}
-        for problems, (_, ranks) in zip(all_problems, reports, strict=True):
+        for problems, (_, holders) in zip(all_problems, reports, strict=True):
             for problem in dict.fromkeys([*map(tuple, problems), *unplaced]):
-                seen_by.setdefault(problem, []).extend(ranks.tolist())
+                seen_by.setdefault(problem, []).extend(holders.tolist())
         if not seen_by:
             return warnings
 
