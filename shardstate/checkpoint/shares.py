@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardstate.checkpoint.agree import Agreed
+from shardstate.live.collector import gc_paused
 from shardstate.plan.catalog import Catalog
 from shardstate.plan.transfers import Transfers, plan_transfers
 from shardstate.plan.writers import assign_writers
@@ -17,6 +18,7 @@ class Plans:
     def __init__(self) -> None:
         self._last: tuple[object, tuple[Catalog, Transfers]] | None = None
 
+    @gc_paused()
     def share_out(
         self, agreed: Agreed, wanted: NDArray[np.bool_], rank: int
     ) -> tuple[Catalog, Transfers]:

@@ -236,8 +236,9 @@ class Boxes:
 
     def touching(self, box: Box) -> Iterator[tuple[int, Box]]:
         near = self._near(box)
-        shared = np.maximum(self.starts[near], box.start) < np.minimum(self.stops[near], box.stop)
-        for piece in near[shared.all(axis=1)].tolist():
+        for starts, stops, start, stop in zip(self.starts.T, self.stops.T, *box, strict=True):
+            near = near[(starts[near] < stop) & (stops[near] > start)]
+        for piece in sorted(near.tolist()) if box.numel else ():
             yield piece, self.box(piece)
 
     def _near(self, box: Box) -> Ints:
@@ -253,7 +254,7 @@ class Boxes:
             order[reach.searchsorted(start, "right") : starts.searchsorted(stop)]
             for (order, starts, reach), start, stop in zip(self._index, *box, strict=True)
         )
-        return np.sort(min(found, key=len))
+        return min(found, key=len)
 
     def with_owners(self, owners: Owners) -> Boxes:
         return Boxes(self.starts, self.stops, owners)
