@@ -36,8 +36,9 @@ def cost(call, repeats=1):
         call()
         return time.process_time() - start
 
-    seconds, nbytes = peak_growth(timed)
-    return min([seconds, *(timed() for _ in range(repeats - 1))]), nbytes
+    # This also hands freed memory back, which only the smaller size would otherwise get to reuse.
+    seconds, nbytes = zip(*(peak_growth(timed) for _ in range(repeats)), strict=True)
+    return min(seconds), nbytes[0]
 
 
 def leaves(path, times, repeats):
