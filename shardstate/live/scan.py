@@ -60,7 +60,7 @@ class Scan:
         elif isinstance(obj, torch.Tensor):
             obj = settled(obj)
             node = open_composite(obj, path, self.shardings)
-        elif isinstance(obj, ARRAYS):
+        elif type(obj) in SCALARS or isinstance(obj, ARRAYS):
             return obj
         elif isinstance(obj, PerRank) and obj.by_rank is not None:
             ranks = [np.array([rank]) for rank in obj.by_rank]
