@@ -73,8 +73,10 @@ def check_replicas(
 
     @gc_paused()
     def mine() -> tuple[Views, list[Any]]:
-        rows = union.rows
-        return views_of((array, rows.get(array), held_at(n)) for array, n in union.mine.items())
+        # In the tree's own order, which is mostly that of the objects in memory.
+        arrays = sorted(union.mine, key=union.mine.__getitem__)
+        helds = map(held_at, map(union.mine.__getitem__, arrays))
+        return views_of(zip(arrays, map(union.rows.get, arrays), helds, strict=True))
 
     views, tensors = mine()
     buffers = engine.Buffers(tensors)

@@ -117,15 +117,17 @@ def save_now(
     start = time.perf_counter()
     earlier = writer_for(group).settle()
     # `cleanup` comes first, so that it runs only once the other ranks have heard of a failure.
-    with contextlib.ExitStack() as cleanup, join(group, timeout, "save") as team:
+    with gc_paused(), contextlib.ExitStack() as cleanup, join(group, timeout, "save") as team:
         if earlier:
             raise _noted(earlier)
         request = make_request()
         sizes = store(team, request, cleanup, Plans())
-    for note in request.capture.notes:
+        path, notes = request.folder.path, request.capture.notes
+        del request  # Or the collector would scan all of it as it resumes.
+    for note in notes:
         warnings.warn(note, stacklevel=3)
     seconds = time.perf_counter() - start
-    return _logged(Saved(request.folder.path, *sizes, seconds, seconds), team.rank)
+    return _logged(Saved(path, *sizes, seconds, seconds), team.rank)
 
 
 def save_later(
