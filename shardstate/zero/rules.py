@@ -58,10 +58,24 @@ class _Aligned(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if len(args) > 1 and name.endswith("_") and not name.endswith("__"):
             args = (args[0], *(_cut_as(args[0], operand) for operand in args[1:]))
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except NotImplementedError:
+            if not (name.startswith("_foreach_") and name.endswith("_")):
+                raise
+            result = _one_by_one(name.removeprefix("_foreach_"), args, kwargs or {})
         if type(result) in (list, tuple):
             return type(result)(map(_finished, result))
         return _finished(result)
+
+
+def _one_by_one(method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """DTensor lacks the foreach form of some operations, such as Adafactor's in torch 2.11."""
+    targets, *operands = args
+    for at, target in enumerate(targets):
+        own = (each[at] if type(each) in (list, tuple) else each for each in operands)
+        getattr(target, method)(*own, **kwargs)
+    return targets
 
 
 def _cut_as(target: Any, operand: Any) -> Any:
