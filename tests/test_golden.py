@@ -183,6 +183,7 @@ def test_a_self_contained_step_resumes_alone(tmp_path):
 
 def _finish_the_step(stage):
     model = torch.nn.Linear(2, 2, bias=False)
+    torch.nn.init.zeros_(model.weight)
     state = ss.load_into(ZERO, ss.zero.init(model, contents.sgd, stage=stage, loss_scale=64.0))
     state, _ = ss.zero.step(state, contents.summed, contents.BATCHES[2])
     return ss.zero.weights(state)["weight"], state["step"], state["scaler"]["scale"]
