@@ -175,6 +175,21 @@ def test_a_checkpoint_may_not_hide_the_steps_of_a_run(tmp_path):
     assert restored(tmp_path) == 0
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("remote", [False, True])
+def test_only_a_checkpoint_that_is_no_step_makes_a_fresh_start_warn(tmp_path, remote):
+    run = f"memory://bucket/{uuid.uuid4().hex}" if remote else str(tmp_path)
+    (tmp_path / "logs" / ".metadata").mkdir(parents=True)
+    run_of(f"{run}/other run", [1])
+    ss.export({"w": torch.ones(1)}, f"{run}/base.safetensors")
+    assert restored(run) is None
+    ss.save(f"{run}/step-5", files.whole(5))
+    with pytest.warns(UserWarning, match="Nothing was restored.*step-5'.*load_into"):
+        assert restored(run) is None
+    run_of(run, [1])
+    assert restored(run) == 1
+
+
 def test_a_checkpoint_is_not_taken_for_a_run_without_steps(tmp_path):
     ss.save(tmp_path, files.whole(1))
     before = contents(tmp_path)

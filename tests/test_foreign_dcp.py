@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import SerializationFormat
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
@@ -120,6 +120,30 @@ def test_an_optimizer_saved_by_position_gets_its_int_keys_back(tmp_path):
     step(model := build(), optimizer := torch.optim.AdamW(model.parameters()))
     dcp.save({"optim": optimizer}, checkpoint_id=tmp_path)
     assert_equal(ss.load(tmp_path), {"optim": optimizer.state_dict()})
+
+
+def test_a_flattened_optimizer_loads_as_the_error_says(tmp_path):
+    step(model := build(), optimizer := torch.optim.AdamW(model.parameters()))
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    weights, slots = get_state_dict(model, optimizer, options=options)
+    dcp.save({"model": weights, "optim": slots}, checkpoint_id=tmp_path)
+    new = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+    with pytest.raises(ss.MismatchError, match=r"optim: .*flatten_optimizer_state_dict") as raised:
+        ss.load_into(tmp_path, new)
+    rename = {f"*state.*.{it}": f"*state/*/{it}" for it in ("step", "exp_avg", "exp_avg_sq")}
+    select = "!*param_groups*"
+    assert all(it in str(raised.value) for it in (select, "*state.*.exp_avg", "*state/*/exp_avg"))
+    ss.load_into(tmp_path, new, rename=rename, select=select)
+    assert_equal(new, {"model": model, "optim": optimizer})
+
+
+@pytest.mark.parametrize("names", [["step-900", "step-1000"], ["step-00000007"], [""]])
+def test_a_checkpointer_does_not_start_afresh_on_dcp_steps_in_silence(tmp_path, names):
+    for name in names:
+        dcp.save({"w": WHOLE}, checkpoint_id=tmp_path / name)
+    with pytest.warns(UserWarning, match="Nothing was restored") as caught:
+        assert ss.Checkpointer(tmp_path).restore({"w": torch.zeros(5, 7)}) is None
+    assert f"the checkpoint {str(tmp_path / names[-1])!r}" in str(caught[0].message)
 
 
 @pytest.fixture

@@ -293,6 +293,16 @@ def test_param_names_serve_without_the_module(resume):
     assert target["optim"].param_groups[0]["param_names"][0] == "b.weight"
 
 
+def test_naming_the_target_is_advised_only_if_the_checkpoint_has_names(tmp_path):
+    saved = train(build(), 2)
+    torch.save({"optim": saved["optim"].state_dict()}, tmp_path / "old.pt")
+    ss.save(tmp_path / "new", saved)
+    for name, helps in [("old.pt", False), ("new", True)]:
+        with pytest.warns(UserWarning, match="matched by position") as caught:
+            ss.load_into(tmp_path / name, {"optim": build()["optim"]}, select="optim")
+        assert ("named_parameters" in str(caught[0].message)) == helps
+
+
 def test_position_is_the_last_resort(resume):
     saved, target = train(build(), 2), build()
     with pytest.warns(UserWarning, match="matched by position"):

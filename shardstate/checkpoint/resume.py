@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from shardstate.checkpoint.load import UNDEFINED
-from shardstate.checkpoint.steps import as_step, complete_steps
+from shardstate.checkpoint.steps import as_step, complete_steps, other_checkpoint
 from shardstate.errors import (
     CorruptError,
     Error,
@@ -93,6 +93,14 @@ def resume(
             f"Nothing was deleted. Of the newest: {_cause(newest)}"
         )
         raise _with_warning(CorruptError(message), touched) from newest
+    with join("restore") as team:
+        stray = unpack(team.decide(b"", lambda _: pack(other_checkpoint(directory))))
+    if stray:
+        warnings.warn(
+            f"Nothing was restored, as {directory.path!r} has no step. It has the checkpoint "
+            f"{stray!r}, which a Checkpointer passes over. To go on from that, use load_into.",
+            stacklevel=3,
+        )
     return None
 
 

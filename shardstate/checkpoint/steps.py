@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Iterator
 from typing import Any
 
-from shardstate.errors import InvalidError, UnsupportedError
+from shardstate.errors import InvalidError, StorageError, UnsupportedError
 from shardstate.formats.own.manifest import NAME
 from shardstate.formats.own.names import step_name, step_of
 from shardstate.storage import Folder
@@ -15,6 +16,8 @@ POOL = "shardstate-blobs"
 """The folder that holds deduplicated steps' blobs, so that no step depends on another's folder."""
 
 _MAX_STEP = 10**18
+_DCP_MARK = ".metadata"
+_MOST_LOOKS = 32
 
 
 def as_step(step: Any) -> int:
@@ -46,3 +49,15 @@ def complete_steps(directory: Folder) -> Iterator[int]:
         yield from filter(complete.__contains__, batch)
         steps = steps[len(batch) :]
         batch = steps[: min(2 * len(batch), directory.width)]
+
+
+def other_checkpoint(directory: Folder) -> str | None:
+    """The path of a checkpoint here, DCP's or ours, that is no step. Only a few names are tried."""
+    # Of names that end in a number, the newest comes first.
+    names = sorted(directory.folders(), key=lambda name: (len(name), name), reverse=True)
+    for folder in (directory, *map(directory.child, names[:_MOST_LOOKS])):
+        marks = [_DCP_MARK, NAME] if step_of(folder.name) is None else [_DCP_MARK]
+        with contextlib.suppress(StorageError):  # Such as lost+found, which only root may read.
+            if any(folder.size(mark) is not None for mark in marks):
+                return folder.path
+    return None

@@ -32,8 +32,13 @@ if TYPE_CHECKING:
 
 _NOT_OPTIONS = ("params", "param_names")
 _STORED_BY_POSITION = (
-    "the checkpoint has no names for this optimizer's parameters, so they are matched by position. "
-    "That is right only if the optimizer lists them in the order that they were saved in."
+    "the checkpoint has this optimizer's state by number, so its parameters are matched by "
+    "position. That is right only if it lists them in the order that they were saved in."
+)
+_FLATTENED = (
+    ". Its names are joined by dots, as by DCP's flatten_optimizer_state_dict=True. Rename each "
+    'kind of slot, as in {"*state.*.exp_avg": "*state/*/exp_avg"}, and leave out the groups with '
+    'select="!*param_groups*"'
 )
 _REGROUPED = (
     "these groups are not in their saved order. Their options have followed the parameters, but "
@@ -70,7 +75,8 @@ class _Optimizer:
         unchanged = Later(lambda: NOTHING if self._scope.fill else target.child.source)
         if not theirs.keys() & {"state", "param_groups"}:
             what = "an optimizer in the target, but what is stored has no state or param_groups"
-            self._report.problem(path, what)
+            is_flattened = any(str(key).startswith(("state.", "param_groups.")) for key in theirs)
+            self._report.problem(path, what + _FLATTENED * is_flattened)
             return unchanged
         state = self._open(theirs.pop("state", None), (*path, "state"))
         listed = self._open(theirs.pop("param_groups", None), (*path, "param_groups"))
@@ -161,8 +167,9 @@ class _Optimizer:
                 if set(names) <= set(theirs) and len(set(names)) == len(set(ours)):
                     return list(names)
             return ours
-        is_named = set(map(type, ours)) == {str}
-        self._report.note(self._path, _STORED_BY_POSITION if is_named else scan.BY_POSITION)
+        # Naming the target's parameters helps only if the checkpoint has names too.
+        has_names = set(map(type, theirs)) == {str}
+        self._report.note(self._path, scan.BY_POSITION if has_names else _STORED_BY_POSITION)
         if set(ours) == set(theirs) or not group_of:
             return ours
         sizes = [len(group["params"]) for group in self._target.obj.param_groups]
