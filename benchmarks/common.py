@@ -72,24 +72,24 @@ def timed(call):
     return seconds.item(), result
 
 
-def take_turns(turn, names, repeats, patience=None):
+def take_turns(turn, names, repeats, patience=None, least=2):
     """Collect the figures that ``turn(name)`` returns, as ``{figure: {name: [value, ...]}}``.
 
-    Each round has another order, so that nobody always inherits the same leftovers. A name gets
-    no more turns once they have taken the seconds that ``patience`` has for it. The first turn
-    fills caches, so it counts only for a name that would otherwise have fewer than three.
+    Each round has another order, so that nobody always inherits the same leftovers. After the
+    ``least`` turns, a name gets no more once they have taken the seconds that ``patience`` has for
+    it. The first turn fills caches, so it counts only for a name that had no other.
     """
     turns, order = {name: [] for name in names}, random.Random(0)
     seconds_left = dict.fromkeys(turns, math.inf) | (patience or {})
     for _ in range(repeats + 1):
         for name in order.sample(list(turns), len(turns)):
-            if seconds_left[name] >= 0:
+            if seconds_left[name] >= 0 or len(turns[name]) < least:
                 seconds, found = timed(lambda name=name: turn(name))
                 seconds_left[name] -= seconds
                 turns[name].append(found)
     figures = defaultdict(lambda: defaultdict(list))
     for name, taken in turns.items():
-        for found in taken[1:] if len(taken) > min(repeats, 3) else taken:
+        for found in taken[1:] or taken:
             for figure, value in found.items():
                 figures[figure][name].append(value)
     return {figure: dict(by_name) for figure, by_name in figures.items()}

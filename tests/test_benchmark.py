@@ -44,6 +44,11 @@ class LoadsNothing(peers.Shardstate):
         pass
 
 
+class ReturnsNothing(peers.Shardstate):
+    def load(self, folder, like):
+        pass
+
+
 class FlipsOneBit(peers.Shardstate):
     def load(self, folder, like):
         loaded = super().load(folder, like)
@@ -58,7 +63,12 @@ class LoadsAnotherLeaf(peers.Shardstate):
 
 @pytest.mark.parametrize(
     ("cheat", "leaf"),
-    [(LoadsNothing, "leaf0"), (FlipsOneBit, "leaf9"), (LoadsAnotherLeaf, "leaf5")],
+    [
+        (LoadsNothing, "leaf0"),
+        (ReturnsNothing, "leaf0"),
+        (FlipsOneBit, "leaf9"),
+        (LoadsAnotherLeaf, "leaf5"),
+    ],
 )
 def test_wrong_values_stop_the_run(run, tmp_path, monkeypatch, cheat, leaf):
     monkeypatch.setitem(field.CONTENDERS, "DCP", ("torch", cheat))
@@ -79,7 +89,8 @@ def test_targets_are_judged_beside_the_best():
     assert rows.FASTEST.judge(ours, {}) is None
 
 
-def test_turns_change_their_order_and_the_first_does_not_count():
+@pytest.mark.parametrize("least", [1, 2])
+def test_turns_change_their_order_and_the_first_counts_only_alone(least):
     calls = []
 
     def turn(name):
@@ -87,6 +98,6 @@ def test_turns_change_their_order_and_the_first_does_not_count():
         return {"turn": calls.count(name)}
 
     with heap_frozen():
-        figures = take_turns(turn, "abc", 3, patience={"c": 0})
-    assert figures == {"turn": {"a": [2, 3, 4], "b": [2, 3, 4], "c": [1]}}
-    assert len({tuple(calls[at : at + 2]) for at in (3, 5, 7)}) > 1
+        figures = take_turns(turn, "abc", 3, patience={"c": 0}, least=least)
+    assert figures == {"turn": {"a": [2, 3, 4], "b": [2, 3, 4], "c": [least]}}
+    assert set([name for name in calls if name != "c"][::2]) == {"a", "b"}

@@ -59,13 +59,18 @@ class Settings:
     """A peer gets no more turns at a contest once they have taken this many seconds."""
     scale: float
 
-    def contest(self, turn, names, rehearse=lambda name, contender: None):
-        """Take turns at ``turn(name, contender)``, with those of ``names`` that take part."""
+    def contest(self, turn, names, rehearse=None):
+        """Take turns at ``turn(name, contender)``, with those of ``names`` that take part.
+
+        Nobody is judged by a very first call: without a rehearsal, all get a second turn.
+        """
         with contextlib.ExitStack() as stack:
             field = {name: CONTENDERS[name][1]() for name in names if name in self.contenders}
             for name, contender in field.items():
                 stack.callback(contender.close)
-                rehearse(name, contender)
+                if rehearse:
+                    rehearse(name, contender)
             stack.enter_context(heap_frozen())
             patience = dict.fromkeys(filter(is_peer, field), self.patience)
-            return take_turns(lambda name: turn(name, field[name]), field, self.repeats, patience)
+            turns = self.repeats, patience, 1 if rehearse else 2
+            return take_turns(lambda name: turn(name, field[name]), field, *turns)

@@ -59,13 +59,13 @@ class Work:
         for tensor in tensors.values():
             tensor.fill_(-1e30)
 
-    def check(self, name, loaded=None, paths=None):
+    def check(self, name, loaded=..., paths=None):
         """Compare new tensors or a new buffer, or else the tree, with the buffer."""
         if torch.is_tensor(loaded):
             if not same(loaded, self.buffer):
                 raise WrongValues(f"{name} loaded wrong bytes.")
             return
-        loaded = self.tensors if loaded is None else loaded
+        loaded = self.tensors if loaded is ... else loaded or {}
         for path in paths or self.copies:
             if path not in loaded or not same(loaded[path], self.copies[path]):
                 raise WrongValues(f"{name} loaded wrong values for {path}.")
