@@ -26,7 +26,7 @@ def linear(value):
     ("a", "b", "message"),
     [
         (1, 2, "1 instead of 2"),
-        (1, True, "a int instead of a bool"),
+        (1, True, "an int instead of a bool"),
         (1.0, np.float64(1), "a float instead of a float64"),
         (0.0, -0.0, "0.0 instead of -0.0"),
         (float("nan"), -float("nan"), "nan instead of nan"),
@@ -54,7 +54,7 @@ def linear(value):
         (torch.eye(2).to_sparse(), torch.eye(2), "sparse_coo"),
         (torch.eye(2).to_sparse(), torch.eye(2).flip(0).to_sparse(), "x/indices: 2 of 4"),
         (linear(1), linear(2), "x/weight: 1 of 1 elements differ"),
-        (ss.PerRank(1), 1, "a PerRank instead of a int"),
+        (ss.PerRank(1), 1, "a PerRank instead of an int"),
         (ss.PerRank(1), ss.PerRank(2), "1 instead of 2"),
         (*(ss.Piece(torch.ones(1), (2,), (at,)) for at in (0, 1)), "holds [0:1]"),
         (*(ss.Piece(torch.tensor([x]), (2,), (0,)) for x in (0, 1)), "0 instead of 1"),

@@ -88,7 +88,8 @@ def _kind(x: Any) -> str:
     if isinstance(x, Shard):
         return f"{x.local.dtype}{list(x.shape)} as {x.sharding}"
     if not isinstance(x, torch.Tensor):
-        return f"a {type(x).__name__}"
+        name = type(x).__name__
+        return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
     held: Any = x
     where = ""
     if is_dtensor(x):

@@ -14,7 +14,7 @@ from shardstate.layout.dtypes import ITEMSIZE, MAX_DIMS, numpy_as_stored, torch_
 from shardstate.layout.pieces import Layout
 from shardstate.plan.catalog import Catalog, Form
 from shardstate.plan.copies import BLOCK_BYTES, Ints
-from shardstate.text import brief, printed
+from shardstate.text import brief, count, printed
 from shardstate.tree import structure, values
 from shardstate.tree.paths import KeyPath, PathDict, listing, show
 from shardstate.tree.structure import ByRank, Value
@@ -212,7 +212,7 @@ class Manifest:
 
     def __repr__(self) -> str:
         sizes = f"{len(self.leaves)} leaves, {self.nbytes:,} bytes"
-        return f"<Manifest: {sizes}, from {self.world_size} ranks>"
+        return f"<Manifest: {sizes}, from {count(self.world_size, 'rank')}>"
 
     def __str__(self) -> str:
         paths = list(map(show, self.leaves))
