@@ -8,11 +8,12 @@ import gc
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
 import shardstate as ss
-from shardstate.testing import assert_equal
+from shardstate.testing import World, assert_equal
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -291,6 +292,42 @@ def test_targets_that_overlap_do_not_overwrite_each_other_in_silence(into):
     w = torch.zeros(2, 3)
     with pytest.raises(ValueError, match=r"^(w|row|w, row): overwritten by another.*undefined"):
         into({"w": torch.ones(2, 3), "row": t(1, 2, 1)}, {"w": w, "row": w[1]})
+
+
+@pytest.mark.parametrize("verb", ["load_into", "merge"])
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda a: {"a": torch.from_numpy(a), "b": torch.from_numpy(a).T},
+        lambda a: {"a": a[0, :1], "b": a[0, ::-1]},
+        lambda a: {"a": a[::-1], "b": a[:, ::-1]},
+    ],
+    ids=["transposed", "one reversed", "both reversed"],
+)
+def test_overlaps_of_any_kind_are_filled_only_with_values_that_agree(into, views, verb):
+    fill = into if verb == "load_into" else lambda saved, target: ss.merge(target, saved)
+    saved = views(np.arange(4.0).reshape(2, 2))
+    assert_equal(fill(saved, views(np.zeros((2, 2)))), saved)
+    with pytest.raises(ValueError, match=r"overwritten by another.*undefined"):
+        fill({**saved, "b": saved["b"] + 1}, views(np.zeros((2, 2))))
+
+
+def test_a_leaf_that_is_merged_into_itself_is_not_overwritten_in_silence():
+    w = torch.zeros(2, 2)
+    with pytest.raises(ValueError, match=r"^w: overwritten by another"):
+        ss.merge({"w": w, "row": w[1]}, {"w": w, "row": t(1, 2)})
+
+
+def test_ranks_that_select_differently_miss_no_leaf_that_has_no_place(tmp_path):
+    stages = [{"a": t(1)}, {"a": t(2), "b": t(3)}]
+    ss.save(tmp_path, {"stages": stages, "tail": {"w": t(4), "forgotten": t(5)}})
+
+    def load(group):
+        like = {"stages": stages, "tail": {"w": t(0)}}
+        ss.load(tmp_path, like, select=[f"stages/{group.rank}", "tail"], group=group)
+
+    with pytest.raises(ss.MismatchError, match="tail/forgotten: in the checkpoint, but not in"):
+        World(2).run(load)
 
 
 def test_columns_of_one_tensor_are_targets_of_their_own(into):

@@ -16,9 +16,9 @@ from shardstate.errors import Error, InvalidError, MismatchError
 from shardstate.formats.own.decode import read_manifest
 from shardstate.formats.own.manifest import Manifest
 from shardstate.live.collector import gc_paused
-from shardstate.live.fit.base import NOTHING, Options, PerRankRule, Ref
+from shardstate.live.fit.arrays import Arrays
+from shardstate.live.fit.base import NOTHING, Options, PerRankRule
 from shardstate.live.fit.trees import Fit
-from shardstate.live.held import Held
 from shardstate.live.move import meshes
 from shardstate.live.move.wire import Wire, as_device
 from shardstate.live.scan import Scan
@@ -27,7 +27,7 @@ from shardstate.storage import PathLike, StorageOptions
 from shardstate.tree import edit, structure
 from shardstate.tree.globs import Rename, Renamer, Select, Selector, near_miss
 from shardstate.tree.nodes import Node
-from shardstate.tree.paths import Keys, listing, show
+from shardstate.tree.paths import listing, show
 
 _T = TypeVar("_T")
 
@@ -130,7 +130,8 @@ def _load(
             options = make_options(as_device(device))
             renamer = None if rename is None else Renamer(rename)
             selector = None if select is None else Selector(select)
-            reader = reading(team, None if renamer else selector)
+            # Ranks may select differently, and name leaves to each other by their numbers.
+            reader = reading(team, None if renamer or team.size > 1 else selector)
             cooperative = reader.folder.is_remote if cooperative is None else cooperative
             fit, result = _plan(reader, team, target, selector, renamer, options)
             pairs = fit.arrays.equal
@@ -164,7 +165,7 @@ def _load(
             else:
                 team.progress.advance()
                 reader.reader.read(*fit.laid_out)
-            _check_overlaps(reader, fit.arrays.overlapping)
+            _check_overlaps(reader, fit.arrays)
             loaded, notes = fit.finish(result), [*reader.notes, *notes]
             del fit, reader, result  # Or the collector would scan all of these as it resumes.
     except Error as error:
@@ -217,8 +218,10 @@ def _plan(
         raise
 
 
-def _check_overlaps(reader: Reading, overlapping: list[tuple[Ref, Held, Keys]]) -> None:
+def _check_overlaps(reader: Reading, arrays: Arrays) -> None:
     """Targets such as ``w`` and ``w.T`` load if they agree, which shows once both are filled."""
+    arrays.write_back()
+    overlapping = arrays.overlapping
     kept = reader.are_filled([(ref, held) for ref, held, _ in overlapping])
     if lost := [show(at) for (_, _, at), same in zip(overlapping, kept, strict=True) if not same]:
         raise InvalidError(

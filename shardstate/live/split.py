@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardstate.errors import MismatchError
+from shardstate.errors import InvalidError, MismatchError
 from shardstate.layout.box import Box, overlap
 from shardstate.live import scan
 from shardstate.live.bits import same_bits
@@ -21,7 +21,7 @@ from shardstate.live.objects.modules import ModuleState
 from shardstate.live.objects.rng import RNGState
 from shardstate.tree import nodes, structure, values
 from shardstate.tree.nodes import COMPOSITES, Node
-from shardstate.tree.paths import show
+from shardstate.tree.paths import listing, show
 from shardstate.tree.per_rank import PerRank
 
 _T = TypeVar("_T")
@@ -93,16 +93,28 @@ def merge(objects: _T, tree: Any, *, cast: bool = False, strict: bool = True) ->
             fit.arrays.settle(equal, same)
         notes = fit.report.judge_alone("The tree", strict)
         written = {_storage(to) for to, _ in copies}
-        # A source may be another leaf's target, as when two leaves trade places.
-        copies = [
-            (to, data.clone() if _storage(data) in written else data)
-            for to, data in copies
-            if not _is_same_view(to, data)
+
+        def kept(data: torch.Tensor) -> torch.Tensor:
+            # A source may be another leaf's target, as when two leaves trade places.
+            return data.clone() if _storage(data) in written else data
+
+        copies = [(to, kept(data)) for to, data in copies if not _is_same_view(to, data)]
+        expected = [
+            (path, to, kept(data))
+            for ref, wanted, path in fit.arrays.overlapping
+            for to, data in parts(ref, wanted)
         ]
         for to, data in copies:
             to.copy_(data)
+        fit.arrays.write_back()
         # A DTensor counts its versions apart from its local tensor.
         torch.autograd.graph.increment_version(list(filter(is_dtensor, fit.arrays.edited)))
+    if lost := {show(at): None for at, to, data in expected if not same_bits(to, data.to(to))}:
+        raise InvalidError(
+            f"{listing(lost)}: overwritten by another leaf, which shares its memory in the target "
+            "but has other values in the tree. Give each its own memory. The target's values are "
+            "now undefined."
+        )
     merged: _T = fit.finish(result)
     for note in notes:
         warnings.warn(note, stacklevel=2)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardstate import engine
 from shardstate.layout.abstract import Abstract
@@ -18,7 +19,7 @@ from shardstate.layout.piece import Piece
 from shardstate.live import dtensors, templates
 from shardstate.live.dtensors import Shard, Shardings
 from shardstate.live.fit.base import Later, Options, Ref, Stored
-from shardstate.live.fit.fills import Fills, overlapping, overlaps_itself
+from shardstate.live.fit.fills import Fills, overlapping, overlaps_itself, reach_bytes
 from shardstate.live.fit.report import Report
 from shardstate.live.fit.waiting import Unusual, Waiting
 from shardstate.live.held import PLAIN, WHOLE, Held, can_alias, hold
@@ -65,6 +66,8 @@ class Arrays:
         """The ids of targets that what is stored does not fit."""
         self._ties: Ties[tuple[Ref, Keys]] = Ties()
         self._in_place: dict[Held, Keys] = {}
+        self._copied: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}
+        """By its place in ``fills.held``, each numpy target that is filled by way of a copy."""
         self._models: dict[Any, tuple[torch.Tensor, Shape]] = {}
         self._swapped: set[int] = set()
         self._partitions = templates.Partitions()
@@ -153,7 +156,10 @@ class Arrays:
             if not self._options.in_place:
                 return laid_out
             *spans, lacking = waiting.spans(laid_out[1])
-            shared = overlapping(*np.hstack([fills.held_spans(laid_out[1]), spans]))
+            begin, end = np.hstack([fills.held_spans(laid_out[1]), spans])
+            for at, (array, _) in self._copied.items():
+                begin[at], end[at] = _span(array)
+            shared = overlapping(begin, end)
             if not (unusual := lacking | shared[len(fills.held) :]).any():
                 break
             self._fit_each(waiting.give_up(unusual))
@@ -161,6 +167,13 @@ class Arrays:
         sharing = (fills.held[at] for at in np.flatnonzero(shared).tolist())
         self.overlapping = [(r, h, self._in_place[h]) for r, h in sharing if h in self._in_place]
         return laid_out
+
+    def write_back(self) -> None:
+        """Call once ``fills`` has run. Afterwards, each copy shows what its target holds."""
+        for array, copy in self._copied.values():
+            np.copyto(array, copy)
+        for array, copy in self._copied.values():
+            np.copyto(copy, array)
 
     def _fit_each(self, unusual: Unusual) -> None:
         for target, array, path in unusual:
@@ -271,7 +284,7 @@ class Arrays:
         elif isinstance(target, np.ndarray) and target.nbytes and not can_alias(target):
             # `held` is a copy then, in a layout that torch can address.
             filled = held.local.numpy().reshape(-1).view(target.dtype).reshape(target.shape)
-            self.afterwards.append(lambda: np.copyto(target, filled))
+            self._copied[len(self.fills.held) - 1] = target, filled
 
     def _may_differ(self, stored: Stored, held: Held, path: Keys) -> bool:
         theirs, their_shape = _as_named(*stored)
@@ -301,6 +314,14 @@ def _as_named(shape: Sequence[int], dtype: str, numpy: str | None) -> tuple[str,
     if numpy and numpy_as_stored(values.parse_dtype(numpy))[1]:
         return numpy, list(shape[:-1])
     return dtype, list(shape)
+
+
+def _span(array: NDArray[Any]) -> tuple[int, int]:
+    """The addresses between which an array lies. Its strides may be negative."""
+    dims = zip(array.shape, array.strides, strict=True)
+    begin = array.ctypes.data + sum((size - 1) * min(stride, 0) for size, stride in dims)
+    last = reach_bytes(array.shape, tuple(map(abs, array.strides)), 1) - 1
+    return begin, begin + last + array.itemsize
 
 
 def _why_not_writable(held: Held) -> str | None:
