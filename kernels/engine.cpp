@@ -145,6 +145,7 @@ int64_t deliver(const Table& table, const Segment& segment, Window part, char* m
 
 Outcome read_job(const Job& job) {
   const Table table(job, Direction::kScatter);
+  table.expect_filling();
   const auto move = [&](int64_t index, const File& file, Window window) -> Outcome {
     const Segment& segment = job.segments[index];
     const Transfer got = file.read(window.data, window.size(), window.begin - segment.begin);
@@ -180,6 +181,7 @@ Outcome checksum_job(const Job& job) {
 
 Outcome window_job(const Job& job, Direction direction, char* data) {
   const Table table(job, direction);
+  if (direction == Direction::kScatter) table.expect_filling();
   const Span whole = job.spans[0];
   std::vector<Span> tasks;
   add_tasks(job, whole, tasks);

@@ -43,8 +43,13 @@ void Table::add(const int64_t* descriptor, int64_t dims) {
     }
   }
   std::reverse(dims_.begin() + row.first_dim, dims_.end());
-  if (!gathering && !row.dim_count) prefer_huge_pages(row.memory, row.run_bytes);
   rows_.push_back(row);
+}
+
+void Table::expect_filling() const {
+  for (const Row& row : rows_) {
+    if (!row.dim_count) prefer_huge_pages(row.memory, row.run_bytes);
+  }
 }
 
 void Table::gather(Window window) const {

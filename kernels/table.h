@@ -25,6 +25,9 @@ class Table {
  public:
   Table(const Job& job, Direction direction);
 
+  // Tell the system that the rows, which must be in host memory, are about to be overwritten.
+  void expect_filling() const;
+
   // Fill the window from the rows, with zeros between them. Rows must be dense and disjoint.
   void gather(Window window) const;
 
