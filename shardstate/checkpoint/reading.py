@@ -43,7 +43,7 @@ class Reading:
         self.reader, self._progress = opened.reader(progress), progress
         catalog = self.manifest._catalog
         forms = [Stored(form.shape, form.dtype, form.numpy) for form in catalog.forms]
-        self.stored = [forms[form] for form in catalog.form_of.tolist()]
+        self.stored = list(map(forms.__getitem__, catalog.form_of.tolist()))
 
     def fill(self, fills: Fills) -> None:
         self._progress.advance()

@@ -6,6 +6,8 @@ is: when something reads them.
 
 from __future__ import annotations
 
+from collections import deque
+from itertools import repeat, starmap
 from typing import Any
 
 import msgpack
@@ -23,6 +25,10 @@ def skim(data: bytes, select: Selector) -> dict[str, Any]:
     unpacker = msgpack.Unpacker(max_buffer_size=len(data))
     unpacker.feed(data)
 
+    def skip(count: int) -> None:
+        """With no bytecode for each item."""
+        deque(starmap(unpacker.skip, repeat((), count)), maxlen=0)
+
     def node(path: Keys) -> Any:
         if not data.startswith(_HEADS, unpacker.tell()):
             return unpacker.unpack()
@@ -36,8 +42,7 @@ def skim(data: bytes, select: Selector) -> dict[str, Any]:
             return [kind, keys, [unpacker.unpack() for _ in range(count)], unpacker.unpack()]
         children = []
         for before, at in zip([-1, *wanted], [*wanted, count], strict=True):
-            for _ in range(before + 1, at):
-                unpacker.skip()
+            skip(at - before - 1)
             if at < count:
                 children.append(node((*path, names[at])))
         attrs = unpacker.unpack()
