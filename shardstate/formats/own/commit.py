@@ -29,6 +29,8 @@ from shardstate.storage.remote import RemoteFolder
 
 VISIBLE_WITHIN_S = 10.0
 """How long a network file system may take to show one rank what another has written."""
+ROUND_TRIP_S = 2e-4
+"""A look at a file that takes longer than this has gone over a network."""
 
 _JOBS = 16
 _LOOKS_PER_JOB = 64
@@ -214,13 +216,18 @@ def doubtful_blobs(folder: Folder, blobs: Blobs, progress: Progress) -> list[int
     def among(some: range) -> list[int]:
         return [blob for blob in some if size(blobs.name(blob)) != blobs.file_bytes(blob)]
 
-    if folder.is_remote or len(every) <= _LOOKS_PER_JOB:
-        return among(every)
-    # On a network file system each look is a round trip, so many are made at once.
-    found: list[int] = []
+    start = time.monotonic()
+    found, rest = among(every[:_LOOKS_PER_JOB]), every[_LOOKS_PER_JOB:]
+    # Threads help where each look is a round trip. Elsewhere they only fight for the GIL.
+    is_far = time.monotonic() - start > _LOOKS_PER_JOB * ROUND_TRIP_S
     with Flight(_JOBS, progress) as flight:
-        for first in every[::_LOOKS_PER_JOB]:
-            flight.start(partial(among, every[first : first + _LOOKS_PER_JOB]), found.extend)
+        for first in rest[::_LOOKS_PER_JOB]:
+            some = every[first : first + _LOOKS_PER_JOB]
+            if is_far:
+                flight.start(partial(among, some), found.extend)
+            else:
+                found += among(some)
+                progress.advance()
     return sorted(found)
 
 
