@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,7 +83,10 @@ def build_composite(node: Node, keys: Sequence[Any], values: Sequence[Any], path
     """The inverse of `open_composite`. A subclass that is not at hand gives a dict of its parts."""
     parts = dict(zip(keys, values, strict=True))
     if node.kind == "sparse":
-        return _build_sparse(node, parts, path)
+        with warnings.catch_warnings():
+            # Torch 2.11 says so even to a caller who asks for the checks.
+            warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")
+            return _build_sparse(node, parts, path)
     outer = node.source
     like = outer._local_tensor if is_dtensor(outer) else outer
     cls: Any = registry.class_named(node.attrs.get("class")) if like is None else type(like)
