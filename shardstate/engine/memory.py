@@ -8,17 +8,9 @@ import torch
 from shardstate.engine import bounds, native, settings, staging
 from shardstate.engine.buffers import Buffers
 from shardstate.engine.cuda.trial import kernels_for
-from shardstate.engine.windows import (
-    HOST,
-    RowIndex,
-    Window,
-    clipped,
-    gpu_of,
-    scratch,
-    steps_of,
-    stretches,
-)
+from shardstate.engine.windows import HOST, RowIndex, Window, clipped, gpu_of, scratch, steps_of
 from shardstate.plan.copies import ALIGN_BYTES, Copies, Ints
+from shardstate.plan.streams import stretches
 
 
 def pack(copies: Copies, buffers: Buffers, window: Window) -> None:

@@ -11,9 +11,10 @@ from shardstate.engine.buffers import Buffers
 from shardstate.engine.cuda.trial import kernels_for
 from shardstate.engine.progress import Progress
 from shardstate.engine.stream import Checksums, Job, Segment, extents, spans_of
-from shardstate.engine.windows import HOST, RowIndex, Window, scratch, steps_of, stretches
+from shardstate.engine.windows import HOST, RowIndex, Window, scratch, steps_of
 from shardstate.errors import InvalidError
 from shardstate.plan.copies import BLOCK_BYTES, Copies, Ints
+from shardstate.plan.streams import stretches
 
 
 def write(

@@ -79,20 +79,6 @@ def steps_of(spans: Ints) -> Iterator[Step]:
         begin = end
 
 
-def stretches(begin: Ints, end: Ints) -> Ints:
-    """The union of some stretches of the stream, as sorted ``(begin, end)`` pairs that lie apart.
-
-    >>> stretches(np.array([8, 0, 2]), np.array([9, 2, 5])).tolist()
-    [[0, 5], [8, 9]]
-    """
-    order = np.argsort(begin, kind="stable")
-    begin, end = begin[order], np.maximum.accumulate(end[order])
-    apart = np.flatnonzero(begin[1:] > end[:-1])
-    return np.column_stack(
-        [np.append(begin[:1], begin[apart + 1]), np.append(end[apart], end[-1:])]
-    )
-
-
 def clipped(copies: Copies, begin: int, end: int) -> tuple[Ints, Ints]:
     """Where each row begins and ends in a stretch of the stream that it reaches into."""
     return np.maximum(copies.position, begin), np.minimum(copies.end, end)

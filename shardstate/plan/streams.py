@@ -82,9 +82,18 @@ class Streams:
 def merge_reads(copies: Copies, stream_bytes: int) -> Ints:
     """The ranges of whole blocks that the copies need, with neighbours joined: ``(n, 2)``."""
     begin, end = _extents(copies)
+    first = begin // BLOCK_BYTES * BLOCK_BYTES
+    return stretches(first, np.minimum(round_up(end, BLOCK_BYTES), stream_bytes))
+
+
+def stretches(begin: Ints, end: Ints) -> Ints:
+    """The union of some stretches of the stream, as sorted ``(begin, end)`` pairs that lie apart.
+
+    >>> stretches(np.array([8, 0, 2]), np.array([9, 2, 5])).tolist()
+    [[0, 5], [8, 9]]
+    """
     order = np.argsort(begin, kind="stable")
-    begin = begin[order] // BLOCK_BYTES * BLOCK_BYTES
-    end = np.maximum.accumulate(np.minimum(round_up(end[order], BLOCK_BYTES), stream_bytes))
+    begin, end = begin[order], np.maximum.accumulate(end[order])
     apart = np.flatnonzero(begin[1:] > end[:-1])
     return np.column_stack(
         [np.append(begin[:1], begin[apart + 1]), np.append(end[apart], end[-1:])]
