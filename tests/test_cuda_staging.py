@@ -16,6 +16,7 @@ import torch
 import shardstate as ss
 from shardstate import engine
 from shardstate.agree.agreement import Capture
+from shardstate.agree.describe import Description
 from shardstate.checkpoint import background
 from shardstate.checkpoint.snapshot import Snapshot, Staging
 from shardstate.engine import Buffers, Progress, Segment, native, packer, windows
@@ -141,6 +142,16 @@ def test_a_large_tensor_in_channels_last_needs_no_kernel(world, small_windows):
     [copy] = snapshot_of([values.to("cuda:0")], Staging())
     assert torch.equal(copy, values) and not copy.is_contiguous()
     assert (world.launches, world.driver.copies) == ([], [values.nbytes])
+
+
+def test_the_tree_is_encoded_while_the_device_copies(world):
+    capture = Capture({"w": noise(1 << 20).to("cuda:0"), "step": 1}, None, "keep", None)
+    world.waits, seen = 0, []
+    with mock.patch.object(
+        Description, "pack", lambda _: seen.append((list(world.driver.copies), world.waits))
+    ):
+        Snapshot(capture, Staging(), overlap=False)
+    assert seen == [([1 << 20], 0)]
 
 
 def test_a_plan_is_reused_until_a_tensor_moves(world):

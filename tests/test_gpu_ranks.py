@@ -5,7 +5,9 @@ its own, and they talk over loopback. NVIDIA does not support that: if it fails,
 """
 
 import contextlib
+import functools
 import os
+import re
 import socket
 
 import pytest
@@ -23,6 +25,8 @@ from shardstate.testing.gloo import Processes
 from shardstate.testing.pickling import pack_job
 from tests.ranks import LOOPBACK, host_store
 from tests.simulated_cuda import needs_gpu
+from tests.test_docs import examples
+from tests.test_nccl_docs import each_page, run_page
 
 JOBS = [
     pytest.param(("cpu", 2), id="gloo-2", marks=pytest.mark.heavy),
@@ -182,3 +186,19 @@ def zero_stage(device, path, stage, offload, optimizer):
 )
 def test_zero_resumes(run, stage, offload, optimizer, tmp_path):
     run(zero_stage, tmp_path, stage, offload, getattr(torch.optim, optimizer))
+
+
+@pytest.fixture(scope="module")
+def nccl_jobs():
+    """``nccl_jobs(n, fn, *args)`` runs ``fn(*args)`` on ``n`` ranks."""
+    with contextlib.ExitStack() as stack:
+        job_of = functools.cache(lambda size: stack.enter_context(Job("cuda", size)))
+        yield lambda size, fn, *args: job_of(size).run(lambda _: fn(*args))
+
+
+@needs_gpu
+@each_page
+def test_the_examples_in_the_docs(page, nccl_jobs, tmp_path, monkeypatch):
+    for library in re.findall(r"^(?:from|import) (\w+)", "".join(examples(page)), re.MULTILINE):
+        pytest.importorskip(library)
+    run_page(page, nccl_jobs, tmp_path, monkeypatch)

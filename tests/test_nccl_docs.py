@@ -1,5 +1,6 @@
 """The docs' examples for several ranks run as written in a job whose only back end is NCCL."""
 
+import functools
 import sys
 import types
 
@@ -15,10 +16,12 @@ def has_example_for_nccl(page):
     return any(world_sizes(code) and 'accelerator="cpu"' not in code for code in examples(page))
 
 
-@needs_compiler
-@pytest.mark.heavy
-@pytest.mark.parametrize("page", list(filter(has_example_for_nccl, PAGES)), ids=lambda p: p.name)
-def test_examples_run_with_only_init_process_group(page, tmp_path, monkeypatch):
+each_page = pytest.mark.parametrize(
+    "page", list(filter(has_example_for_nccl, PAGES)), ids=lambda page: page.name
+)
+
+
+def run_page(page, ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("example")
     vars(module).update(GIVEN.get(page.name, dict)())
@@ -28,6 +31,13 @@ def test_examples_run_with_only_init_process_group(page, tmp_path, monkeypatch):
         blocks.pop()
     for code in blocks:
         for count in world_sizes(code):
-            nccl_ranks(count, run_on_a_rank, code, str(page), tmp_path, setup="nothing")
+            ranks(count, run_on_a_rank, code, str(page), tmp_path)
         if not world_sizes(code):
             exec(compile(code, str(page), "exec"), vars(module))
+
+
+@needs_compiler
+@pytest.mark.heavy
+@each_page
+def test_examples_run_with_only_init_process_group(page, tmp_path, monkeypatch):
+    run_page(page, functools.partial(nccl_ranks, setup="nothing"), tmp_path, monkeypatch)

@@ -34,7 +34,7 @@ Replicas: TypeAlias = Literal["keep", "error", "trust"]
 class Capture:
     """What one rank has to save, taken from the caller's tree with no message to other ranks.
 
-    Python values are encoded at once. Only ``local`` and ``sources`` share the tree's memory.
+    After `detach`, only ``local`` and ``sources`` share the tree's memory.
     """
 
     @gc_paused()
@@ -59,8 +59,7 @@ class Capture:
         described = Description(scanned, selector, sources=self.sources if sources else None)
         self._described: Description | None = described
         # Packing takes time, but until then the description keeps all of the tree alive.
-        if not sources or described.shares_values:
-            self.parts()
+        self._packs_early = not sources or described.shares_values
         self.local = described.local
         """By their numbers in the description, negative ones included."""
         nothing = type(described.tree) is Node and not described.tree.keys
@@ -71,6 +70,11 @@ class Capture:
         unnamed = [at for at in scanned.unnamed() if selector is None or selector(at)]
         self.notes = [f"{show(at)}: {scan.BY_POSITION}" for at in unnamed]
         """Warnings for the caller."""
+
+    def detach(self) -> None:
+        """Call this before the caller may edit the tree."""
+        if self._packs_early:
+            self.parts()
 
     def parts(self) -> tuple[bytes, ...]:
         """The description, as the ranks compare it."""

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -94,11 +93,15 @@ class Staging:
     def has(self, *, late: bool) -> bool:
         return late in self._packers
 
-    def fill(self, buffers: engine.Buffers, progress: engine.Progress, *, late: bool) -> None:
-        """Copy the tensors that are ``late``, or the others."""
+    @contextlib.contextmanager
+    def filling(
+        self, buffers: engine.Buffers, progress: engine.Progress, *, late: bool
+    ) -> Iterator[None]:
+        """Copy the tensors that are ``late``, or the others. Devices do so while the block runs."""
+        packer = self._packers.get(late)
         try:
-            if self.has(late=late):
-                self._packers[late].pack(buffers, progress)
+            with packer.packing(buffers, progress) if packer else contextlib.nullcontext():
+                yield
         except BaseException:
             if self._pinned:  # A copy that is still queued could land on the next snapshot.
                 self._forget()
@@ -168,18 +171,21 @@ class Snapshot:
             # An alias keeps the memory even if the leaf is given other memory, as by `.data = `.
             each = zip(tensors, local.boxes, late.tolist(), strict=True)
             local.replace([t.data if is_late and not box else t for t, box, is_late in each])
-        self._late: Callable[[engine.Progress], None] | None = None
-        if staging:
-            self._copy(staging, late)
+        self._late: engine.Buffers | None = None
+        """Has the tensors that are still to be copied, if there are some."""
+        with self._copying(staging, late) if staging else contextlib.nullcontext():
+            capture.detach()
         gpus = {t.get_device() for t in tensors if t.is_cuda} if late.any() else ()
         self._produced = streams.record(gpus)
 
-    def _copy(self, staging: Staging, late: NDArray[np.bool_]) -> None:
+    @contextlib.contextmanager
+    def _copying(self, staging: Staging, late: NDArray[np.bool_]) -> Iterator[None]:
         buffers = engine.Buffers(self._local.tensors, fields=self._local.fields)
         staging.fit(buffers, late)
         if staging.has(late=True):
-            self._late = functools.partial(staging.fill, buffers, late=True)
-        staging.fill(buffers, engine.Progress(), late=False)
+            self._late = buffers
+        with staging.filling(buffers, engine.Progress(), late=False):
+            yield
         # Of the caller's tensors, keep only those that are still to be copied.
         self._local.replace([])
 
@@ -198,8 +204,9 @@ class Snapshot:
         with streams.aside(self._produced, progress):
             # An edit may have freed the memory that is about to be read.
             self.check()
-            if self._late:
-                self._late(progress)
+            if self._staging and self._late is not None:
+                with self._staging.filling(self._late, progress, late=True):
+                    pass
                 self.check()
             if self._staging:
                 self._late, self._versions = None, _Versions([], "")

@@ -82,8 +82,9 @@ def describe_window(copies: Copies, window: StreamWindow, packing: bool) -> Ints
 
 def move(kernels: ctypes.CDLL, descriptors: Ints, window: StreamWindow, packing: bool) -> None:
     """Pack or unpack a window of host memory, on native threads and without the GIL."""
+    job = library.NativeJob(threads=threads(), step_bytes=_step_bytes(descriptors))
     _on_window(
-        kernels.shardstate_pack if packing else kernels.shardstate_unpack, descriptors, window
+        kernels.shardstate_pack if packing else kernels.shardstate_unpack, job, descriptors, window
     )
 
 
@@ -91,23 +92,18 @@ def plan_launch(
     kernels: ctypes.CDLL, descriptors: Ints, window: StreamWindow, launch: library.Launch
 ) -> None:
     """Fill in ``launch`` with the table by which the CUDA kernel does the same on a device."""
-    _on_window(kernels.shardstate_plan_launch, descriptors, window, launch)
+    _on_window(kernels.shardstate_plan_launch, library.NativeJob(), descriptors, window, launch)
 
 
-def _on_window(function: Any, descriptors: Ints, window: StreamWindow, *arguments: Any) -> None:
+def _on_window(
+    function: Any, job: library.NativeJob, descriptors: Ints, window: StreamWindow, *arguments: Any
+) -> None:
     descriptors = np.ascontiguousarray(descriptors, np.int64)
     span = (ctypes.c_int64 * 3)(0, window.begin, window.end)
     progress = (ctypes.c_int64 * 2)()
-    job = library.NativeJob(
-        copies=descriptors.ctypes.data,
-        rows=len(descriptors),
-        dims=descriptors.shape[1] // 3 - 1,
-        spans=ctypes.addressof(span),
-        span_count=1,
-        progress=ctypes.addressof(progress),
-        threads=threads(),
-        step_bytes=_step_bytes(descriptors),
-    )
+    job.copies, job.rows = descriptors.ctypes.data, len(descriptors)
+    job.dims = descriptors.shape[1] // 3 - 1
+    job.spans, job.span_count, job.progress = ctypes.addressof(span), 1, ctypes.addressof(progress)
     _check(function(job, window.memory.data_ptr(), *arguments))
 
 

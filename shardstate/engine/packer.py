@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -46,10 +47,13 @@ class Packer:
         self._copies, self._window = copies, window
         self._planned_for: list[bytes] = []
 
-    def pack(self, buffers: Buffers, progress: Progress) -> None:
+    @contextlib.contextmanager
+    def packing(self, buffers: Buffers, progress: Progress) -> Iterator[None]:
+        """The block runs while the devices copy. The window is full when it has ended."""
         copies, window = self._copies, self._window
         if not (links := links_for(buffers.gpu[copies.buffer])):
             memory.pack(copies, buffers, window)
+            yield
             return
         keys = route_keys(buffers, links)
         facts = [it.tobytes() for it in (keys, buffers.address, buffers.capacity, buffers.itemsize)]
@@ -63,3 +67,4 @@ class Packer:
             if self._routes:
                 stack.enter_context(link.packing(links, self._routes, window, progress))
             memory.pack(self._rest, buffers, window)
+            yield

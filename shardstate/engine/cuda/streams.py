@@ -37,8 +37,8 @@ def wait(events: Events, progress: Progress, min_poll_seconds: float = _MIN_POLL
     start = time.perf_counter()
     while not have_passed(events):
         progress.advance(0)
-        # To oversleep then costs about 1%, and a long wait seldom takes the GIL.
-        seconds = (time.perf_counter() - start) / 50
+        # To oversleep then costs at most 0.5%, and a long wait seldom takes the GIL.
+        seconds = (time.perf_counter() - start) / 200
         time.sleep(min(max(seconds, min_poll_seconds), _MAX_POLL_SECONDS))
 
 
