@@ -415,3 +415,10 @@ def test_a_failed_save_leaves_no_config_beside_other_weights(tmp_path, monkeypat
         assert not (tmp_path / "config.json").exists()
     else:
         assert_same(tf.AutoModelForCausalLM.from_pretrained(tmp_path), old)
+
+
+def test_an_older_transformers_is_refused_by_name(tmp_path, monkeypatch):
+    model = saved(Llama, tmp_path)
+    monkeypatch.delattr(tf.PreTrainedConfig, "extra_files")
+    with pytest.raises(ImportError, match=r"lacks PreTrainedConfig.extra_files.*>=5.27,<6"):
+        load_pretrained(model, tmp_path)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from shardstate import signals
 from shardstate.adapters.dtensors import is_dtensor
@@ -17,6 +18,7 @@ from shardstate.adapters.shards import PLAIN
 from shardstate.adapters.templates import CPU, as_device, swap_in
 from shardstate.checkpoint.load import load_into
 from shardstate.errors import MismatchError, UnsupportedError
+from shardstate.integrations.hooks import require_hooks
 from shardstate.integrations.transformers.convert import (
     Converted,
     convert,
@@ -26,6 +28,7 @@ from shardstate.integrations.transformers.convert import (
 from shardstate.integrations.transformers.hub import ModelLocation, Pretrained, open_pretrained
 from shardstate.integrations.transformers.initialize import initial_values
 from shardstate.integrations.transformers.skeleton import LiveModel
+from shardstate.integrations.transformers.support import TESTED
 from shardstate.integrations.transformers.ties import TiedWeights, class_ties
 from shardstate.ranks import Group, Team, join
 from shardstate.storage import PathLike, StorageOptions
@@ -69,6 +72,7 @@ def load_pretrained(
     at = ModelLocation(name_or_path, revision, subfolder, variant, cache_dir, storage_options)
     with signals.held():
         with join(group, timeout, "load_pretrained") as team, torch.no_grad(), CPU:
+            require_hooks("transformers", TESTED, {PreTrainedConfig: {"extra_files": ()}})
             live = LiveModel(model, team)
             device = as_device(device) or _device_of(live)
             stored = open_pretrained(at, type(live.inner.config).extra_files, team)
