@@ -22,6 +22,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.heavy
 def test_a_run_leaves_only_results_from_which_it_can_be_redrawn(run, tmp_path, capsys):
     run("small")
     printed, plot = capsys.readouterr().out, (tmp_path / "out.svg").read_text()
@@ -39,6 +40,7 @@ def test_a_run_leaves_only_results_from_which_it_can_be_redrawn(run, tmp_path, c
     assert "6x safetensors: " in summary and summary in capsys.readouterr().out
 
 
+@pytest.mark.heavy
 def test_the_contests_of_many_leaves_judge_all_their_rows(run, capsys):
     run("small_stall", "lists")
     summary = capsys.readouterr().out.partition("| Work")[2]
@@ -46,6 +48,7 @@ def test_the_contests_of_many_leaves_judge_all_their_rows(run, capsys):
     assert "not measured" not in summary
 
 
+@pytest.mark.heavy
 def test_the_casts_are_judged_by_their_targets(run, capsys):
     run("cast", "export", "--contenders", "shardstate", "safetensors")
     printed = capsys.readouterr().out
@@ -53,6 +56,7 @@ def test_the_casts_are_judged_by_their_targets(run, capsys):
     assert "not measured" not in printed
 
 
+@pytest.mark.heavy
 def test_loads_of_an_export_are_timed_and_their_bytes_counted(run, tmp_path, capsys):
     run("again")
     figures = json.loads((tmp_path / "out.json").read_text())["contests"]["again"]
@@ -92,6 +96,7 @@ class LoadsAnotherLeaf(peers.Shardstate):
         (LoadsAnotherLeaf, "leaf5"),
     ],
 )
+@pytest.mark.heavy
 def test_wrong_values_stop_the_run(run, tmp_path, monkeypatch, cheat, leaf):
     monkeypatch.setitem(field.CONTENDERS, "DCP", ("torch", cheat))
     monkeypatch.delitem(field.CONTENDERS, "DCP, tuned")

@@ -6,6 +6,7 @@ import transformers
 from tests import demos
 
 
+@pytest.mark.heavy
 def test_the_demo_passes_and_cleans_up(tmp_path):
     model = tmp_path / "model"
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)

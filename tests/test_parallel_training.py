@@ -198,6 +198,7 @@ MOVES = [
 
 
 @pytest.mark.parametrize(("source", "target"), MOVES)
+@pytest.mark.heavy
 def test_llama_resumes(source, target, saved, ranks):
     path, tensors, losses = saved(source)
     assert len(tensors) == 21 + 20 * 3

@@ -26,9 +26,10 @@ def started(tmp_path_factory):
 
     @functools.cache
     def start(name):
+        if not os.environ.get("SHARDSTATE_TEST_ALL"):
+            pytest.skip("It needs a server. Set SHARDSTATE_TEST_ALL=1 to run it.")
         if not servers.SERVERS[name].is_installed():
-            leave = pytest.fail if os.environ.get("SHARDSTATE_TEST_ALL") else pytest.skip
-            leave(f"The {name} server or its client is not installed. See docs/storage.md.")
+            pytest.fail(f"The {name} server or its client is not installed. See docs/storage.md.")
         cleanup.callback(shutil.rmtree, directory := tmp_path_factory.mktemp(name))
         server = servers.SERVERS[name](directory)
         cleanup.callback(server.stop)
