@@ -19,6 +19,7 @@ from shardstate.agree.agreement import Capture
 from shardstate.agree.describe import Description
 from shardstate.checkpoint import background
 from shardstate.checkpoint.snapshot import Snapshot, Staging
+from shardstate.checkpoint.write import write_checkpoint
 from shardstate.engine import Buffers, Progress, Segment, native, packer, windows
 from shardstate.engine.cuda import driver
 from shardstate.testing import assert_equal
@@ -152,6 +153,31 @@ def test_the_tree_is_encoded_while_the_device_copies(world):
     ):
         Snapshot(capture, Staging(), overlap=False)
     assert seen == [([1 << 20], 0)]
+
+
+@pytest.mark.parametrize(
+    ("options", "while_copying", "while_writing"),
+    [({}, False, False), ({"overlap": True}, True, False), ({"copy": False}, True, True)],
+)
+def test_when_the_writer_could_fail_a_graph_capture(
+    world, tmp_path, options, while_copying, while_writing
+):
+    state, seen = awkward("cuda:0", "cuda:1"), []
+
+    def look():
+        seen.append((world.waits, len(world.launches), world.bytes_to_host, world.pinned_bytes))
+
+    def write(*args):
+        look()
+        return write_checkpoint(*args)
+
+    with mock.patch("shardstate.checkpoint.save.write_checkpoint", write):
+        with held_writer(lambda: world):
+            future = ss.save_async(tmp_path, state, **options)
+            look()
+        future.result()
+    look()
+    assert [a != b for a, b in itertools.pairwise(seen)] == [while_copying, while_writing]
 
 
 def test_a_plan_is_reused_until_a_tensor_moves(world):

@@ -14,6 +14,7 @@ from shardstate.engine.cuda.link_trial import links_for
 from shardstate.plan.copies import BLOCK_BYTES
 from shardstate.testing import assert_equal
 from tests.engine_jobs import noise, whole
+from tests.holding import held_writer
 from tests.simulated_cuda import KINDS, devices, needs_gpu
 
 
@@ -88,6 +89,25 @@ def test_overlapped_saves_pin_the_states_size_and_keep_device_memory_level(tmp_p
         assert memory.is_pinned() and len(memory) < 1.02 * tree["w"].nbytes
     assert len(reserved) == 1
     assert_equal(ss.load(path), on_host(tree))
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("options", "mode"),
+    [({}, "global"), ({"overlap": True}, "thread_local"), ({"copy": False}, "thread_local")],
+)
+def test_a_graph_is_captured_during_an_async_save(tmp_path, options, mode):
+    tree, graph = tree_on("cuda:0", "cuda:0"), torch.cuda.CUDAGraph()
+    count = torch.zeros(1, device="cuda:0").add_(1)
+    with held_writer() as released:
+        future = ss.save_async(tmp_path, tree, **options)
+        with torch.cuda.graph(graph, capture_error_mode=mode):
+            count.add_(1)
+            released.set()
+            path = future.result(60).path
+    graph.replay()
+    assert count.item() == 2
+    assert_equal(ss.load(path), tree_on("cpu", "cpu"))
 
 
 def test_a_tree_loads_into_gpus(gpus, tmp_path):
