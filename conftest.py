@@ -1,15 +1,17 @@
 """Fixtures and settings for every test directory."""
 
-import gc
 import importlib.util
 import os
 import sys
+
+# Torch reads this as it is imported. Its idle threads would spin on the cores of other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import shardstate as ss
-from tests.ranks import Pools, take_turns
+from tests.ranks import Pools, freeze_heap, take_turns
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"  # Or importing bitsandbytes would ask the hub for a kernel.
@@ -35,13 +37,14 @@ settings.register_profile(
 settings.load_profile("shardstate")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would walk through all that has been imported.
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("heavy") and not os.environ.get("SHARDSTATE_TEST_ALL"):
         pytest.skip("It takes long. Set SHARDSTATE_TEST_ALL=1 to run it.")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    freeze_heap()
 
 
 @pytest.fixture(scope="session")

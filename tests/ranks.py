@@ -9,6 +9,7 @@ a closure. Those processes do not see the test's ``monkeypatch``.
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 
@@ -45,6 +46,12 @@ def take_turns():
     if hasattr(os, "SCHED_BATCH"):
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def freeze_heap():
+    """Or each full collection, as in ``ss.init``, would walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def spawn(n, fn, *args, timeout=60, store_on_rank0=False, **kwargs):
@@ -89,4 +96,6 @@ class Pools(contextlib.ExitStack):
         for n in sorted(self._used):
             if sum(self.run(n, dist.get_pg_count)) > MOST_IDLE_GROUPS:
                 self._ranks[n].close()
+            else:
+                self.run(n, freeze_heap)
         self._used.clear()

@@ -1,5 +1,6 @@
 """The benchmark runs, and its check of values can fail. Nothing here is about speed."""
 
+import gc
 import json
 from xml.etree import ElementTree
 
@@ -14,7 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
+    # Or each contest would begin by collecting all that the other tests have imported.
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
+
     def run(*arguments):
         tiny = ["--scale", "0.0005", "--repeats", "1", "--out", tmp_path / "out"]
         main(list(map(str, [*arguments, *tiny, "--disk", tmp_path, "--tmpfs", tmp_path])))

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import shardstate as ss
 from shardstate import zero
 from shardstate.testing import assert_equal
+from tests.ranks import freeze_heap
 from tests.zero_runs import (
     STAGES,
     Net,
@@ -540,12 +541,8 @@ def _held(stage, dtype):
 def _held_at_each_stage(dtype):
     held = []
     for stage in STAGES:
-        # This hides all that exists so far from `live_bytes`.
-        gc.freeze()
-        try:
-            held.append(_held(stage, dtype))
-        finally:
-            gc.unfreeze()
+        freeze_heap()  # This hides all that exists so far from `live_bytes`.
+        held.append(_held(stage, dtype))
     return held
 
 
