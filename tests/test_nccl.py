@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import shardstate as ss
 from shardstate import engine
@@ -269,3 +269,25 @@ def init_for_fsdp2():
 @pytest.mark.heavy
 def test_init_follows_the_device_of_wrap():
     nccl_ranks(2, init_for_fsdp2, setup="nothing")
+
+
+def load_into_an_offloaded_meta_model(path):
+    torch.manual_seed(0)
+    ss.save(path, saved := torch.nn.Linear(6, 4))
+    mesh, x = init_device_mesh("cuda", (2,)), torch.ones(1, 6)
+
+    def loaded(**options):
+        model = torch.nn.Linear(6, 4, device="meta")
+        fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+        return ss.load_into(path, model, **options)
+
+    model = loaded(device="cpu")
+    rows = [it.chunk(2)[dist.get_rank()] for it in saved.parameters()]
+    check([it.to_local() for it in model.parameters()], rows, torch.device("cpu"))
+    check([model(x.to(own_gpu()))], [saved(x)], own_gpu())
+    with pytest.raises(RuntimeError, match="materialized on CPU"):
+        loaded()(x.to(own_gpu()))
+
+
+def test_an_offloaded_meta_model_is_allocated_on_the_cpu_if_that_is_asked_for(tmp_path):
+    nccl_ranks(2, load_into_an_offloaded_meta_model, tmp_path)
